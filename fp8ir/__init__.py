@@ -15,8 +15,13 @@ if TYPE_CHECKING:
     from fp8ir.frontend.text import parse
     from fp8ir.frontend.trace import trace
     from fp8ir.ir import Fp8irError, Graph
+    from fp8ir.models import quantize_model
+    from fp8ir.models.checkpoints import load_model, save_model
 
-__all__ = ["Fp8irError", "Graph", "check", "compile", "explain", "import_mlir", "ops", "parse", "trace"]
+__all__ = [
+    "Fp8irError", "Graph", "check", "compile", "explain", "import_mlir", "load_model", "ops", "parse", "quantize_model",
+    "save_model", "trace",
+]  # fmt: skip
 
 _HOMES = {
     "Fp8irError": "ir",
@@ -25,14 +30,17 @@ _HOMES = {
     "compile": "compiled",
     "explain": "diagnose.explanation",
     "import_mlir": "frontend.mlir",
+    "load_model": "models.checkpoints",
     "parse": "frontend.text",
+    "quantize_model": "models",
+    "save_model": "models.checkpoints",
     "trace": "frontend.trace",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module(f"{__name__}.ops")
+    if name in ("models", "ops"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

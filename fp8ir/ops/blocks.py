@@ -43,7 +43,11 @@ def fit(name: str, scale: Scale, spec: BlockSpec | None, x: Tensor) -> tuple[Ten
         blocks = [full_block(name, block[len(block) - min(2, x.dim()) :], x) for block in _USUAL]
     else:
         blocks = [full_block(f"{name}'s block", spec, x)]
-    block = scale_block(name, dtype_of(scale.dtype), scale.shape, x.shape, blocks, user_location())
+    try:
+        block = scale_block(name, dtype_of(scale.dtype), scale.shape, x.shape, blocks, None)
+    except Fp8irError as error:  # Dynamo cannot trace the search for the user's line, so only an error pays for it
+        error.location = user_location()
+        raise
     return (scale if any(block) else scale.reshape([1] * x.dim())).float(), block
 
 

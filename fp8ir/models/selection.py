@@ -1,0 +1,54 @@
+"""Which of a model's layers to convert."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeAlias
+
+from torch import nn
+
+from fp8ir.models.kinds import weight_names
+
+Filter: TypeAlias = Callable[[str, nn.Module], bool]
+
+_HEADS = ("lm_head", "embed_out")
+_TOP_LEVEL_HEADS = ("head", "output", "classifier", "score", "qa_outputs")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def select(model: nn.Module, wanted: Filter | None, head: bool) -> dict[str, nn.Module]:
+    """By name. A weight that several modules share is converted in all of them or in none."""
+    spared = _routers(model) | (set() if head else _heads(model))
+    modules = list(model.named_modules(remove_duplicate=False))
+    spared |= {module for name, module in modules if weight_names(module) and wanted and not wanted(name, module)}
+    chosen = {module for _, module in modules if weight_names(module) and module not in spared}
+    holders = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[id(parameter)].append((module, name))
+    while tied := {
+        module
+        for group in holders.values()
+        if not all(module in chosen and name in weight_names(module) for module, name in group)
+        for module, name in group
+        if module in chosen and name in weight_names(module)
+    }:
+        chosen -= tied
+    return {name: module for name, module in model.named_modules() if module in chosen}
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """What transformers calls the output embeddings, and layers with a head's usual names."""
+    heads = set()
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] in _HEADS or path.removeprefix("_orig_mod.") in _TOP_LEVEL_HEADS:
+            heads.add(module)
+        if callable(find := getattr(type(module), "get_output_embeddings", None)) and (found := find(module)):
+            heads.add(found)
+    return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """They are tiny, and a rounding in one sends a token to another expert."""
+    blocks = [dict(module.named_children()) for module in model.modules()]
+    routers = [block[name] for block in blocks if "experts" in block for name in _ROUTERS if name in block]
+    return {layer for router in routers for layer in router.modules()}
