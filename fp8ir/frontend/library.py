@@ -86,14 +86,22 @@ def spread(scale: Tensor, block: list[int], shape: Sequence[int]) -> Tensor:
 
 
 @_define(
-    "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, int[] block_a, int[] block_b, Tensor? ends, bool fast",
+    "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, int[] block_a, int[] block_b, Tensor? ends, bool fast",
     lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32),
 )
 def matmul(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, block_a: Any, block_b: Any, ends: Tensor | None, fast: bool
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    block_a: Any,
+    block_b: Any,
+    ends: Tensor | None,
+    fast: bool,
 ) -> Tensor:
-    """The IR's matmul of FP8 operands. It sums in float32, however fast it may be."""
-    a, b = a.float() * spread(scale_a, block_a, a.shape), b.float() * spread(scale_b, block_b, b.shape)
+    """The IR's matmul of FP8 operands, or of others without scales. It sums in float32, however fast it may be."""
+    sides = (a, scale_a, block_a), (b, scale_b, block_b)
+    a, b = (x.float() if scale is None else x.float() * spread(scale, block, x.shape) for x, scale, block in sides)
     with torch.autocast(a.device.type, enabled=False):
         if ends is None:
             return a @ b
