@@ -1,34 +1,42 @@
 """Built kernels on disk. A hit imports neither Numba nor the compiler's libraries."""
 
+import base64
 import contextlib
 import hashlib
-import tempfile
-import zipfile
+import json
+import os
 from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from cuda import pathfinder
+
+from fp8ir import disk_cache
 from fp8ir.backends.cuda.kernel import Binary, Source
-from fp8ir.directories import cache_directory
 
 MOST_WORKERS = 8
-_TOOLCHAIN = ("numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc")
+COMPILER_FILES = (
+    *("backends/cuda/config.py", "backends/cuda/kernel.py", "ir/dtype.py", "ir/target.py"),
+    *("backends/cuda/device/**/*.py", "backends/cuda/skeletons/**/*.py"),
+)
+"""The part of fp8ir that turns a source into code."""
+_TOOLCHAIN = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc")
 
 
 def binaries(sources: Iterable[Source]) -> dict[Source, Binary]:
     """From the cache, or else built, side by side, and cached."""
-    found = {source: _read(source) for source in sources}
-    missing = [source for source, binary in found.items() if binary is None]
-    if missing:
+    cached = {source: _read(source) for source in sources}
+    found = {source: binary for source, binary in cached.items() if binary}
+    if missing := [source for source in cached if source not in found]:
         import joblib
 
         workers = min(MOST_WORKERS, joblib.cpu_count()) if len(missing) > 1 else 1
-        built = joblib.Parallel(workers)(joblib.delayed(_build)(source) for source in missing)
+        built = joblib.Parallel(workers, "loky", return_as="generator")(map(joblib.delayed(_build), missing))
         for source, binary in zip(missing, built, strict=True):
             found[source] = binary
             _write(source, binary)
-    return {source: binary for source, binary in found.items() if binary is not None}
+    return found
 
 
 def _build(source: Source) -> Binary:
@@ -38,42 +46,31 @@ def _build(source: Source) -> Binary:
 
 
 @cache
-def _compiler_digest() -> bytes:
-    """Of everything but the source that decides a kernel's code."""
-    here = Path(__file__).parent
-    files = [
-        here / "config.py",
-        here.parents[1] / "ir/dtype.py",
-        here.parents[1] / "ir/target.py",
-        *here.glob("device/*.py"),
-        *here.glob("skeletons/*.py"),
-    ]
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files)))
+def _compiler() -> str:
+    """A digest of everything but the source that decides a kernel's code."""
+    package = Path(disk_cache.__file__).parent
+    files = sorted(file for pattern in COMPILER_FILES for file in package.glob(pattern))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
     for name in _TOOLCHAIN:
-        with contextlib.suppress(metadata.PackageNotFoundError):  # then it comes from a CUDA toolkit
+        with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(f"{name} {metadata.version(name)}".encode())
-    return digest.digest()
+    if ptxas := pathfinder.find_nvidia_binary_utility("ptxas"):  # a toolkit that is no package has no version to read
+        digest.update(f"ptxas {os.path.getsize(ptxas)}".encode())
+    digest.update(ascii(sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))).encode())
+    return digest.hexdigest()
 
 
-def _path(source: Source) -> Path:
-    return cache_directory() / f"{hashlib.sha256(_compiler_digest() + repr(source).encode()).hexdigest()[:32]}.zip"
+def _key(source: Source) -> str:
+    return f"{_compiler()} {source!r}"
 
 
 def _read(source: Source) -> Binary | None:
-    """A damaged entry fails its checksum, and counts as missing."""
-    try:
-        with zipfile.ZipFile(_path(source)) as entry:
-            return Binary(entry.read("ptx").decode(), entry.read("cubin"), entry.read("report").decode())
-    except (OSError, zipfile.BadZipFile, KeyError, EOFError, NotImplementedError):
+    if (entry := disk_cache.read(_key(source))) is None:
         return None
+    ptx, cubin, report = json.loads(entry)
+    return Binary(ptx, base64.b64decode(cubin), report)
 
 
 def _write(source: Source, binary: Binary) -> None:
-    """An entry appears whole or not at all. If the disk refuses it, the kernel is only built again next time."""
-    with contextlib.suppress(OSError):
-        cache_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_directory()) as folder:
-            with zipfile.ZipFile(Path(folder, "entry"), "w") as entry:
-                for name, content in binary._asdict().items():
-                    entry.writestr(name, content)
-            Path(folder, "entry").replace(_path(source))
+    entry = json.dumps([binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
+    disk_cache.write(_key(source), entry.encode())
