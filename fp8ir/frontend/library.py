@@ -3,7 +3,6 @@
 Callers check the arguments. A schema has no list of optional ints, so in a block 0 stands for the whole axis.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from torch import Tensor
 
 from fp8ir.ir import ALL, Block
 from fp8ir.ir.types import block_grid
+from fp8ir.rounding import e4m3_or_nan, round_to_odd
 
 _LIBRARY = torch.library.Library("fp8ir", "DEF")  # type: ignore[no-untyped-call]
-_E4M3_OVERFLOWS_ABOVE = 464.0
 
 
 def steps_of(block: Block) -> list[int]:
@@ -42,19 +41,12 @@ def _define(
 def cast(x: Tensor, dtype: torch.dtype, saturate: bool) -> Tensor:
     """Round once. Only a cast to FP8 saturates."""
     if dtype.itemsize < 4:
-        x = _rounded_to_odd(x) if x.dtype is torch.float64 else x.float()
+        x = round_to_odd(x) if x.dtype is torch.float64 else x.float()
     if saturate:
         x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    elif dtype is torch.float8_e4m3fn:  # newer versions of PyTorch saturate
-        x = torch.where(x.abs() > _E4M3_OVERFLOWS_ABOVE, torch.full_like(x, math.nan).copysign(x), x)
+    elif dtype is torch.float8_e4m3fn:
+        return e4m3_or_nan(x)
     return x.to(dtype, copy=True)
-
-
-def _rounded_to_odd(x: Tensor) -> Tensor:
-    """float64 as float32 whose last bit says that bits were lost, so that a second rounding acts as the only one."""
-    nearest = x.float()
-    toward_zero = nearest.view(torch.int32) - (nearest.abs().double() > x.abs()).int()
-    return (toward_zero | (nearest.double() != x).int()).view(torch.float32)
 
 
 @_define("Tensor x, int[] block", lambda x, block: x.new_empty(block_grid(x.shape, block_of(block))))

@@ -34,7 +34,7 @@ def converted(text: str, source: DType, to: DType, overflow: Overflow = Overflow
     if source is to:
         return text
     if to.is_float and to.itemsize < 4 and not DType.f32.holds(source):
-        text, source = f"runtime.round_to_odd({text})", DType.f32
+        text, source = f"rounding.round_to_odd({text})", DType.f32
     elif to.is_fp8 and (not source.is_float or source.format.largest < to.format.largest):
         text, source = f"{text}.float()", DType.f32
     elif source.is_float and not to.is_float and to is not DType.i1:
@@ -42,7 +42,7 @@ def converted(text: str, source: DType, to: DType, overflow: Overflow = Overflow
     if overflow is Overflow.SATURATE:
         text = f"{text}.clamp({-to.format.largest}, {to.format.largest})"
     elif to is DType.e4m3:
-        return f"runtime.e4m3_or_nan({text})"
+        return f"rounding.e4m3_or_nan({text})"
     if to is DType.e8m0:
         return f"runtime.e8m0({text})"
     return f"{text}.float()" if to is DType.f32 else f"{text}.to({format_dtype(to)})"

@@ -12,36 +12,13 @@ from fp8ir.ir.types import ALIGNED
 
 Sizes: TypeAlias = tuple[int, ...]
 
-_E4M3_CAST_SATURATES = torch.__version__ >= "2.13.0.dev0"
 _CUBLAS_HAS_BLOCK_SCALES = torch.version.cuda is None or TorchVersion(torch.version.cuda) >= "12.9"
-_E4M3_LAST_TIE = 464.0  # rounds to even, which is 448
-_F64_TAIL = 2**40 - 1  # leaves 12 fraction bits: two more than f16 has, and few enough for an f32 subnormal
-_I64_TAIL = 2**11 - 1  # leaves what an f64 holds
-
-
-def e4m3_or_nan(x: Tensor) -> Tensor:
-    """The cast that overflows to NaN."""
-    if _E4M3_CAST_SATURATES:
-        x = x.masked_fill(x.abs() > _E4M3_LAST_TIE, torch.nan)
-    return x.to(torch.float8_e4m3fn)
 
 
 def e8m0(x: Tensor) -> Tensor:
     """What lies between the two least values goes up. Versions of PyTorch differ there."""
     size = x.float().abs()
     return size.masked_fill((size > 2.0**-127) & (size < 2.0**-126), 2.0**-126).to(torch.float8_e8m0fnu)
-
-
-def round_to_odd(x: Tensor) -> Tensor:
-    """An f32 that rounds to any narrower type as `x` does. Older PyTorch goes through f32, and would round twice."""
-    if not x.is_floating_point():
-        x = x.long()
-        x = torch.where((x > 2**53) | (x < -(2**53)), _sticky(x, _I64_TAIL), x).double()
-    return _sticky(x.view(torch.int64), _F64_TAIL).view(torch.float64).float()
-
-
-def _sticky(bits: Tensor, tail: int) -> Tensor:
-    return (bits | ((bits & tail) + tail)) & ~tail
 
 
 def truncated(x: Tensor) -> Tensor:

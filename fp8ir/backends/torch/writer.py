@@ -101,6 +101,7 @@ class Writer:
         lines = [
             "import torch",
             "",
+            "from fp8ir import rounding",
             "from fp8ir.backends.torch import runtime",
             *([""] * bool(self._globals) + self._globals),
             "",
