@@ -4,20 +4,23 @@ from collections.abc import Mapping
 
 import torch
 
-from fp8ir.backends import Call, Program, load
+import fp8ir.backends.torch as torch_backend
+from fp8ir.backends import Call
 from fp8ir.backends.cuda import cache, driver
 from fp8ir.backends.cuda.binding import Binding, Built
 from fp8ir.backends.cuda.lowering import lower
-from fp8ir.ir import Fusion, Graph, Opaque, Param, Skeleton, Target, results_of
+from fp8ir.backends.torch.opaque import on_its_own
+from fp8ir.ir import Fusion, Graph, Opaque, Skeleton, Target
 
 
 class CudaProgram:
     def __init__(self, graph: Graph, target: Target, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
+        device = torch.device("cuda", index)
         self.steps = [node for node in graph.nodes if isinstance(node, Fusion | Opaque)]
         self.generated = lower(graph, target)
         self.in_pytorch = {
-            node: _in_pytorch(node, torch.device("cuda", index))
+            node: torch_backend.build(on_its_own(node) if isinstance(node, Opaque) else node.body, target, device)
             for node in self.steps
             if isinstance(node, Opaque) or node.skeleton is Skeleton.LIBRARY
         }
@@ -38,15 +41,3 @@ class CudaProgram:
 
     def bind(self, sizes: Mapping[str, int]) -> Call:
         return Binding(self._built, sizes).call()
-
-
-def _in_pytorch(node: Fusion | Opaque, device: torch.device) -> Program:
-    """The `torch` backend's program for one step."""
-    if isinstance(node, Fusion):
-        graph = node.body
-    else:
-        params = tuple(Param(f"in{number}", x.type) for number, x in enumerate(node.inputs))
-        alone = node.replace(inputs=params, after=None)
-        graph = Graph("step", params, results_of(alone), last_effect=alone if node.effect else None)
-    backend = load("torch")
-    return backend.build(graph, backend.target(device), device)

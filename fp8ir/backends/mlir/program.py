@@ -1,6 +1,7 @@
 """Running a graph in stages: modules, with the ops that only PyTorch has between them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from fp8ir.backends import Call, Program
 from fp8ir.backends.mlir.engine import Engine
 from fp8ir.backends.mlir.linalg import write_module
 from fp8ir.backends.primitives import as_primitives, describe, is_step
+from fp8ir.backends.torch.opaque import on_its_own
 from fp8ir.backends.torch.runtime import laid_out
-from fp8ir.ir import Graph, Node, Opaque, Param, Result, results_of, specialize, storage, walk
+from fp8ir.ir import Graph, Node, Opaque, Param, Result, specialize, storage, walk
 from fp8ir.ir.size import evaluate
 
 _MOST_STEPS = 48
@@ -55,11 +57,10 @@ class MlirProgram:
 
     def _add_opaque(self, node: Opaque) -> None:
         operands, inputs = _cut(node.inputs, self._known)
-        alone = node.replace(inputs=operands.results, after=None)
-        outputs = [user for user in self._graph.users[node] if isinstance(user, Result)]
-        results = results_of(alone)
-        part = Graph("opaque", operands.params, tuple(results[x.index] for x in outputs), last_effect=alone)
-        self._add(self._in_torch(part), inputs, outputs)
+        self._stages.append(_Stage(self._in_torch(operands), inputs, node.inputs))
+        alone, outputs = on_its_own(node), [user for user in self._graph.users[node] if isinstance(user, Result)]
+        used = replace(alone, results=tuple(alone.results[x.index] for x in outputs))
+        self._add(self._in_torch(used), node.inputs, outputs)
 
     def _in_torch(self, graph: Graph) -> Program:
         return torch_backend.build(graph, torch_backend.target(self._device), self._device)

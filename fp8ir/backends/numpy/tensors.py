@@ -13,8 +13,9 @@ from fp8ir.backends.numpy.interpreter import run
 from fp8ir.backends.numpy.matmul import Summation, ideal
 from fp8ir.backends.numpy.numbers import Array, numpy_dtype
 from fp8ir.backends.primitives import as_primitives, describe, is_step
+from fp8ir.backends.torch.opaque import on_its_own
 from fp8ir.backends.torch.runtime import laid_out
-from fp8ir.ir import DType, Graph, Node, Opaque, Param, TensorType, results_of, storage
+from fp8ir.ir import DType, Graph, Node, Opaque, Param, TensorType, storage
 from fp8ir.ir.size import Size, evaluate
 
 _BITS = {1: DType.u8, 2: DType.i16, 4: DType.i32, 8: DType.i64}  # torch and NumPy exchange no bf16 or FP8
@@ -55,11 +56,8 @@ def run_opaque(
 ) -> list[Array]:
     """Run the op alone on the torch backend."""
     device = torch.device(device)
-    params = tuple(Param(f"input{index}", x.type) for index, x in enumerate(node.inputs))
-    alone = node.replace(inputs=params, after=None)
-    graph = Graph("opaque", params, results_of(alone), last_effect=alone)
-    call = torch_backend.build(graph, torch_backend.target(device), device).bind(sizes)
-    results = call([to_tensor(array, param.type, sizes, device) for array, param in zip(arrays, params, strict=True)])
+    call = torch_backend.build(on_its_own(node), torch_backend.target(device), device).bind(sizes)
+    results = call([to_tensor(array, x.type, sizes, device) for array, x in zip(arrays, node.inputs, strict=True)])
     return [to_array(result, declared.dtype) for result, declared in zip(results, node.declared, strict=True)]
 
 

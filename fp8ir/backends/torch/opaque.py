@@ -1,13 +1,20 @@
 """The call of an op that only PyTorch has."""
 
 from fp8ir.backends.torch.writer import Writer, format_dtype, format_number, format_tuple
-from fp8ir.ir import DType, Expr, Opaque, Operand, TorchValue
+from fp8ir.ir import DType, Expr, Graph, Opaque, Operand, Param, TorchValue, results_of
 from fp8ir.ir.graph import Argument
 
 _TORCH_VALUES = {
     "layout": ("strided",),
     "memory_format": ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d"),
 }
+
+
+def on_its_own(node: Opaque) -> Graph:
+    """The graph of this op alone, by which the other backends hand it over."""
+    params = tuple(Param(f"in{number}", x.type) for number, x in enumerate(node.inputs))
+    alone = node.replace(inputs=params, after=None)
+    return Graph("opaque", params, results_of(alone), last_effect=alone)
 
 
 def lower_opaque(writer: Writer, node: Opaque) -> str:
