@@ -8,6 +8,12 @@ from fp8ir.ir.ops import Matmul
 from fp8ir.ir.size import CALLS, Call, Size, common_factor, evaluate, product, symbol, symbols, terms
 from fp8ir.ir.types import ALIGNED
 
+AMPERE = (8, 0)
+"""The first architecture with bf16."""
+ADA = (8, 9)
+"""The first with FP8."""
+HOPPER = (9, 0)
+"""The first with clusters and with kernels that overlap, and the one whose matmuls are generated."""
 RANGE_ENDS = (1, 16, 32, 64, 128, 512, 2048)
 MANY = 16384
 """Stands for every count past the last range."""
@@ -87,7 +93,7 @@ class Target:
     """The operand formats of the matmuls that the backend generates itself; PyTorch runs the others."""
     operand_align: int = 1
     """Bytes to which those operands' rows are aligned. K is their innermost axis."""
-    arch: tuple[int, int] = (9, 0)
+    arch: tuple[int, int] = HOPPER
     sm_count: int = 132
     sizes: SizeRanges = field(default_factory=SizeRanges, compare=False)
 

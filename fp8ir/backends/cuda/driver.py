@@ -7,17 +7,27 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver
 
-from fp8ir.backends.cuda.config import SHARED_LIMIT
 from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES
 from fp8ir.ir import Fp8irError
 
+MOST_COORDINATE = 2**31 - 2**16
+"""TMA takes signed 32-bit coordinates, and those of the last tile lie past the end."""
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 
 
 def checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise Fp8irError(f"the CUDA driver reports {result[0].name}.")
+        meaning = (driver.cuGetErrorString(result[0])[1] or b"an unknown error").decode()
+        raise Fp8irError(
+            f"the CUDA driver reports {result[0].name}: {meaning}. "
+            "If earlier work on the GPU may be the cause, set CUDA_LAUNCH_BLOCKING=1 to find it."
+        )
     return result[-1]
+
+
+def major_version() -> int:
+    """Of the newest CUDA whose cubins the driver loads."""
+    return int(checked(driver.cuDriverGetVersion())) // 1000
 
 
 @cache
@@ -27,7 +37,13 @@ def context(device: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device))))
 
 
-set_context = driver.cuCtxSetCurrent
+def ensure_context(device: int) -> bool:
+    """Give the thread a context of the device, and say whether it had none, as a new thread hasn't."""
+    failed, current = driver.cuCtxGetDevice()
+    missing = bool(failed) or int(current) != device
+    if missing:
+        checked(driver.cuCtxSetCurrent(context(device)))
+    return missing
 
 
 @cache
@@ -37,7 +53,8 @@ def load_function(device: int, cubin: bytes, name: str) -> Any:
     try:
         function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(cubin)), name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, SHARED_LIMIT))
+        most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        checked(driver.cuFuncSetAttribute(function, limit, checked(driver.cuDeviceGetAttribute(most, device))))
         return function
     finally:
         driver.cuCtxPopCurrent()
@@ -58,6 +75,8 @@ class Matrix(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def encode_map(address: int, matrix: Matrix) -> bytes:
+    if max(matrix.rows, matrix.columns) > MOST_COORDINATE:
+        raise Fp8irError(f"a matmul's sizes must be at most {MOST_COORDINATE:,}. Call it on parts of its operands.")
     u64, u32 = driver.cuuint64_t, driver.cuuint32_t
     encoded = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[matrix.itemsize]}"),
@@ -76,8 +95,8 @@ def encode_map(address: int, matrix: Matrix) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, stream: int) -> Any:
-    """Each kernel may start while the one before it ends, and waits for that one itself."""
+def launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, overlaps: bool, stream: int) -> Any:
+    """A kernel that `overlaps` may start while the one before it ends, and waits for that one itself."""
     early, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
@@ -87,7 +106,7 @@ def launch_config(blocks: int, threads: int, shared_bytes: int, cluster: int, st
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
-    config.attrs, config.numAttrs = [early, clustered], 1 + (cluster > 1)
+    config.attrs, config.numAttrs = [early, clustered], overlaps * (1 + (cluster > 1))
     return config
 
 

@@ -4,8 +4,7 @@ from fp8ir.backends.torch.pointwise import HALVES, converted
 from fp8ir.backends.torch.scaled_mm import lower_scaled_mm
 from fp8ir.backends.torch.writer import Code, Writer
 from fp8ir.ir import Broadcast, Cast, DType, Map, Matmul, Node, apply, reshape, spread
-
-_BF16_ARCH = (8, 0)
+from fp8ir.ir.target import AMPERE
 
 
 def lower_matmul(writer: Writer, node: Matmul) -> Code | Node:
@@ -19,7 +18,7 @@ def lower_matmul(writer: Writer, node: Matmul) -> Code | Node:
             result = apply("mul", result, scale)
         return result
     dtype = DType.bf16 if operands[0].dtype.is_fp8 else operands[0].dtype  # which holds every FP8 value
-    if writer.target.arch < _BF16_ARCH or node.type.rank > 3:
+    if writer.target.arch < AMPERE or node.type.rank > 3:
         dtype = node.dtype
     a, b = (converted(writer.name(x), x.dtype, dtype) for x in operands)
     if node.ends:

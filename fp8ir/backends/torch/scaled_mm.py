@@ -6,9 +6,9 @@ They want K innermost, aligned pointers, and K and N in multiples of 16. The CPU
 from fp8ir.backends.torch.writer import Code, Writer, format_dtype
 from fp8ir.ir import ALL, Accumulate, Block, Broadcast, Constant, DType, Expand, Layout, Matmul, Node, Shape, Size
 from fp8ir.ir.size import ceil_div
+from fp8ir.ir.target import ADA, HOPPER
 from fp8ir.ir.types import block_grid
 
-_FP8_ARCH, _HOPPER = (8, 9), (9, 0)
 _FORMAT_PAIRS = {(DType.e4m3, DType.e4m3), (DType.e4m3, DType.e5m2), (DType.e5m2, DType.e4m3)}
 _MULTIPLE, _BLOCK = 16, 128
 _BLOCK_SCALED_K = 4 * _BLOCK  # cuBLAS reads the scales of four blocks at once, and is silently wrong with fewer
@@ -18,16 +18,16 @@ _MOST_GROUPS = 1023
 def lower_scaled_mm(writer: Writer, node: Matmul, result: DType, bias: Node | None) -> Code | None:
     """The product, plus the bias, rounded once to the result's type, if PyTorch has a call for it."""
     formats, arch = (node.a.dtype, node.b.dtype), writer.target.arch
-    if arch < _FP8_ARCH or formats not in _FORMAT_PAIRS or node.type.rank != 2:
+    if arch < ADA or formats not in _FORMAT_PAIRS or node.type.rank != 2:
         return None
     if node.ends:
         groups = node.b.shape[0]
         plain = set(formats) == {DType.e4m3} and result is DType.bf16 and not bias and not node.k_blocks
         few = isinstance(groups, int) and groups <= _MOST_GROUPS
-        return _grouped(writer, node, node.ends) if arch == _HOPPER and plain and few else None
+        return _grouped(writer, node, node.ends) if arch == HOPPER and plain and few else None
     if node.k_blocks:
         plain = node.k_blocks == {_BLOCK} and result is not DType.f16 and not bias
-        return _by_blocks(writer, node, result) if arch == _HOPPER and plain else None
+        return _by_blocks(writer, node, result) if arch == HOPPER and plain else None
     if _has_tensor_scales(node) or (result is DType.bf16 and node.b.dtype is DType.e4m3):
         return _by_tensor_or_rows(writer, node, result, bias)
     return None

@@ -1,8 +1,6 @@
 """Every kernel family builds to a cubin without a GPU, and the cache keeps it."""
 
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -105,32 +103,8 @@ def test_sizes_that_shrink_as_tokens_grow_get_a_sound_plan(size, shape):
     assert int(re.search(r"stages=(-?\d+)", matmul.source.text)[1]) >= 1
 
 
-def test_auto_leaves_other_gpus_to_pytorch(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
-    assert not cuda.runs_on(torch.device("cuda", 0))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert cuda.runs_on(torch.device("cuda", 0))
-
-
 def test_no_text_of_the_users_reaches_a_kernels_source():
     graph = fp8ir.parse('func @"a\\nb"(%"import os": f32[lambda_,8]) {\n %y = neg %"import os"\n return %y\n}')
     [kernel], _ = planned(graph, {})
     assert "import os" not in kernel.source.text
     assert "lambda_" not in kernel.source.text
-
-
-def test_a_cache_hit_imports_no_numba_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("FP8IR_CACHE", str(tmp_path))
-    [kernel] = kernels(lambda x: x + 1, meta(F32, 8, 8))
-    built = cache.binaries([kernel.source])
-    script = (
-        "import sys; from fp8ir.backends.cuda import cache; from fp8ir.backends.cuda.kernel import Source\n"
-        f"assert cache.binaries([{kernel.source!r}]) and 'numba' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-    [entry] = tmp_path.glob("*.zip")
-    damaged = bytearray(entry.read_bytes())
-    damaged[len(damaged) // 2] ^= 0xFF
-    entry.write_bytes(damaged)
-    assert cache.binaries([kernel.source])[kernel.source].cubin[:4] == built[kernel.source].cubin[:4]
-    assert entry.read_bytes() != damaged

@@ -14,24 +14,28 @@ import numpy as np
 from cuda import pathfinder
 from numba import cuda
 from numba.cuda import dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from fp8ir.backends.cuda.device.memory import SHARED_SYMBOL
 from fp8ir.backends.cuda.device.pipeline import MAPS_SYMBOL
+from fp8ir.backends.cuda.device.scalar import architecture
 from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES, Binary, Source
 from fp8ir.ir import Fp8irError
+from fp8ir.ir.target import HOPPER
 
 
 def build(source: Source) -> Binary:
     scope: dict[str, Any] = {"__name__": source.name}
     exec(compile(source.text, f"<{source.name}>", "exec"), scope)
-    capability = (*source.arch, "a") if source.arch == (9, 0) else source.arch
+    capability = (*source.arch, "a") if source.arch == HOPPER else source.arch
     signature = types.void(types.UniTuple(types.int64, source.arguments))
+    architecture.set(source.arch)
     with _without_a_device(capability):
         ptx, _ = cuda.compile(
             scope["kernel"], signature, device=False, cc=capability, abi="numba", launch_bounds=source.launch_bounds
         )
     ptx = _declare(ptx, source)
-    return Binary(ptx, *_assemble(ptx, "".join(map(str, capability))))
+    return Binary(ptx, *assemble(ptx, "".join(map(str, capability))))
 
 
 @contextmanager
@@ -39,6 +43,7 @@ def _without_a_device(capability: tuple[Any, ...]) -> Iterator[None]:
     """numba-cuda asks the current device what to compile helpers for, and reads a name that NumPy 2.5 removed."""
     device = SimpleNamespace(compute_capability=capability)
     with (
+        global_compiler_lock,  # so that no other thread compiles with the stand-ins, or puts one back for good
         mock.patch.object(dispatcher, "get_current_device", lambda: device),
         mock.patch.object(np, "row_stack", getattr(np, "row_stack", np.vstack), create=True),
     ):
@@ -55,7 +60,7 @@ def _declare(ptx: str, source: Source) -> str:
     return ptx.replace(".address_size 64", f".address_size 64\n.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];", 1)
 
 
-def _assemble(ptx: str, arch: str) -> tuple[bytes, str]:
+def assemble(ptx: str, arch: str) -> tuple[bytes, str]:
     """The cubin, and the report of registers and spills.
 
     nvJitLink would spare us the process, but it builds relocatable code, in which `setmaxnreg` is ignored.

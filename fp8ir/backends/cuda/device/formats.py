@@ -9,9 +9,10 @@ from functools import partial
 from llvmlite import ir
 
 from fp8ir.backends.cuda.device.arithmetic import extreme
-from fp8ir.backends.cuda.device.scalar import F32, F64, I16, I32, I64, Number, Scalar, pure, scalar
+from fp8ir.backends.cuda.device.scalar import F32, F64, I16, I32, I64, Number, Scalar, architecture, pure, scalar
 from fp8ir.backends.cuda.device.staging import Fragment, each, staged
 from fp8ir.ir import DType
+from fp8ir.ir.target import ADA
 
 _REGISTERS = {DType.f32: F32, DType.f64: F64, DType.i32: I32, DType.i64: I64}
 _NATIVE_FP8 = (DType.e4m3, DType.e5m2)
@@ -74,7 +75,7 @@ def decode(words: Sequence[Scalar], dtype: DType, count: int) -> list[Scalar]:
         return [pure("mov.b64 $0, {$1, $2};", I64, *pair).bits_as(kind) for pair in pairs]
     if dtype.itemsize == 4:
         return [word.bits_as(kind) for word in words]
-    if dtype in _NATIVE_FP8:
+    if dtype in _NATIVE_FP8 and architecture.get() >= ADA:
         halves = [scalar(words[index // 2] >> 16 * (index % 2), I16) for index in range((count + 1) // 2)]
         return decode([pure(f"cvt.rn.f16x2.{dtype}x2 $0, $1;", I32, half) for half in halves], DType.f16, count)
     bits = 8 * dtype.itemsize
@@ -93,9 +94,12 @@ def _field(word: Scalar, shift: int, dtype: DType) -> Scalar:
         return code
     if dtype is DType.e8m0:
         return code.differs(0xFF).select(code.differs(0).select((code << 23).bits_as(F32), 2.0**-127), float("nan"))
+    if dtype is DType.e5m2:
+        return _field(code << 8, 0, DType.f16)
     # Placed in a float32's exponent and fraction, the code is off by a power of two, subnormals included.
     placed = ((code & 0x80) << 24 | (code & 0x7F) << 23 - dtype.format.fraction_bits).bits_as(F32)
-    return code.differs(0x80).select(placed * 2.0 ** (127 - dtype.format.bias), float("nan"))
+    is_number = (code & 0x7F).differs(0x7F) if dtype.format.has_negative_zero else code.differs(0x80)
+    return is_number.select(placed * 2.0 ** (127 - dtype.format.bias), float("nan"))
 
 
 def _packed(codes: Sequence[Scalar], bits: int) -> list[Scalar]:
@@ -121,10 +125,13 @@ def _to_odd(value: Scalar) -> Scalar:
 
 
 def _fp8_pair(pair: tuple[Scalar, Scalar], dtype: DType, saturate: bool) -> Scalar:
-    codes = pure(f"cvt.rn.satfinite.{dtype}x2.f32 $0, $2, $1;", I16, *pair)
+    if architecture.get() >= ADA:
+        codes = pure(f"cvt.rn.satfinite.{dtype}x2.f32 $0, $2, $1;", I16, *pair)
+    else:
+        codes = scalar(_packed([_saturated_code(dtype, value) for value in pair], 8)[0], I16)
     if saturate:
         return codes
-    # The hardware always saturates. The code after the largest is the one for overflow, in both formats.
+    # The code after the largest is the one for overflow, in both formats.
     low, high = (abs(value) > 464.0 if dtype is DType.e4m3 else abs(value) >= 61440.0 for value in pair)
     return codes + scalar(low | high << 8, I16)
 
@@ -135,12 +142,25 @@ def _power_code(value: Scalar, saturate: bool) -> Scalar:
     return (code <= 0xFF).select(code, 0xFF)
 
 
+def _saturated_code(dtype: DType, value: Scalar) -> Scalar:
+    """What the conversion of the GPUs with FP8 gives."""
+    return value.equals(value).select(_magnitude_code(dtype, value, True) | _sign_code(value), 0x7F)
+
+
 def _fnuz_code(dtype: DType, value: Scalar, saturate: bool) -> Scalar:
+    code = _magnitude_code(dtype, value, saturate)
+    return (code <= 0x7F).select(code.differs(0).select(code | _sign_code(value), 0), 0x80)
+
+
+def _sign_code(value: Scalar) -> Scalar:
+    return value.bits_as(I32) >> 24 & 0x80
+
+
+def _magnitude_code(dtype: DType, value: Scalar, saturate: bool) -> Scalar:
+    """Past seven bits for NaN, and for what is too large."""
     fraction_bits, bias, largest = dtype.format[:3]
     size = extreme("min", abs(value), scalar(largest, F32)) if saturate else abs(value)
     bits, dropped = size.bits_as(I32), 23 - fraction_bits
     normal = (bits + ((bias - 127) << 23) + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
     shifter = scalar(2.0 ** (1 - bias + dropped), F32)  # adding it leaves a subnormal's code in the last bits
-    code = (size < 2.0 ** (1 - bias)).select((size + shifter).bits_as(I32) - shifter.bits_as(I32), normal)
-    signed = code.differs(0).select(code | value.bits_as(I32) >> 24 & 0x80, 0)
-    return (code <= 0x7F).select(signed, 0x80)
+    return (size < 2.0 ** (1 - bias)).select((size + shifter).bits_as(I32) - shifter.bits_as(I32), normal)

@@ -18,6 +18,8 @@ _PTX_TYPES = {F32: "f32", F64: "f64", I16: "s16", I32: "s32", I64: "s64"}
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _builder.get
+architecture: ContextVar[tuple[int, int]] = ContextVar("architecture")
+"""The compute capability that the kernel is being built for."""
 
 
 @contextmanager
