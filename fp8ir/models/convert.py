@@ -54,6 +54,8 @@ def quantize_model(
         _refuse("weight_only multiplies in 16 bits, so training and fast_accum do not apply. Leave one out.")
     if filter is not None and not callable(filter):
         _refuse(f"filter is a {type(filter).__name__}. Pass a function of a layer's name and the layer.")
+    if any(hasattr(module, "_get_fsdp_state") for module in model.modules()):
+        _refuse("FSDP already manages this model's parameters. Convert it first, and then call fully_shard.")
     chosen, layers = replace(RECIPES[recipe], fast_accum=fast_accum), select(model, filter, head)
     for name, layer in layers.items():
         _check_weights(name, layer, training)
@@ -90,8 +92,8 @@ def _check_weights(name: str, layer: nn.Module, training: bool) -> None:
     for part in weight_names(layer):
         weight, place = getattr(layer, part), _path(name, part)
         if parallel.is_sharded(weight):
-            if not training:
-                _refuse(f"{place} is sharded. Convert the model first, and then shard it.")
+            if is_experts(layer):
+                _refuse(f"{place} is a DTensor, which FP8 experts cannot be. Filter this layer out.")
         elif type(weight) not in PLAIN_TENSORS:
             _refuse(f"{place} is a {type(weight).__name__}. Start from an unquantized model, or filter this layer out.")
         elif weight.is_meta and hasattr(layer, "_hf_hook") and not training:
@@ -152,8 +154,8 @@ def _matrices(layer: nn.Module, part: str) -> Tensor:
 
 
 def _measured(name: str, layer: nn.Module, part: str, scheme: Scheme) -> _Stored:
-    weight = _matrices(layer, part)
     with torch.inference_mode(False):
+        weight = parallel.whole(_matrices(layer, part))
         scale = weight_scales(weight, scheme.weight_block)
     if not scale.is_meta and not scale.isfinite().all():
         _refuse(f"{_path(name, part)} holds NaN or infinity. Repair it, or filter this layer out.")
@@ -165,8 +167,9 @@ def _convert(layer: nn.Module, plan: list[_Stored]) -> None:
     for name, stored in zip(weight_names(layer), plan, strict=True):
         if stored.codes is None:
             with torch.inference_mode(False):
-                codes = weight_codes(_matrices(layer, name), stored.scale, stored.scheme.weight_block)
-                stored.codes = nn.Parameter(codes, requires_grad=False)
+                weight = _matrices(layer, name)
+                codes = weight_codes(parallel.whole(weight), stored.scale, stored.scheme.weight_block)
+                stored.codes = nn.Parameter(parallel.placed_like(codes, weight), requires_grad=False)
         parts.append((stored.codes, stored.scale, stored.scheme))
     if is_experts(layer):
         Fp8Experts.adopt(layer, *(Fp8GroupedLinear(*part) for part in parts))

@@ -11,7 +11,7 @@ from fp8ir.models.products import as_rows
 from fp8ir.models.scheme import MatrixBlock
 
 if torch.distributed.is_available():
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
     _SHARDED: tuple[type, ...] = (DTensor,)
 else:
@@ -27,6 +27,13 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def placed_like(tensor: Tensor, example: Any) -> Tensor:
+    """This rank's part of a tensor that every rank holds whole, if the example for it is sharded."""
+    if not is_sharded(example):
+        return tensor
+    return distribute_tensor(tensor, example.device_mesh, example.placements, src_data_rank=None)
 
 
 def linear(x: Any, weight: Any, bias: Any, product: LocalProduct) -> Tensor:

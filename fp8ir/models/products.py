@@ -1,5 +1,6 @@
 """The product of activations and a stored FP8 weight, and its gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def as_rows(x: Tensor, features: int) -> Tensor:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64:
         x = x.to(torch.get_autocast_dtype(device))
-    return x.reshape(x.shape[:-1].numel(), features)
+    return x.reshape(math.prod(x.shape[:-1]), features)
 
 
 def multiply(

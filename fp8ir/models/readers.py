@@ -7,6 +7,7 @@ FP8 codes, such code fails or is silently wrong.
 import dis
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType
 
@@ -65,7 +66,7 @@ def _weight_owners(kind: type) -> frozenset[str]:
 
 
 def _reached_code(kind: type) -> Iterator[CodeType]:
-    """`forward`, and the methods, properties and global functions that it names, and so on."""
+    """`forward`, and the methods, properties and functions that it names, and so on."""
     classes = [vars(each) for each in kind.__mro__ if each not in nn.Module.__mro__]
     pending: list[tuple[object, dict[str, object]]] = [(each.get("forward"), {}) for each in classes]
     seen = set()
@@ -75,8 +76,16 @@ def _reached_code(kind: type) -> Iterator[CodeType]:
         if inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
             function = inspect.unwrap(found)  # type: ignore[arg-type]
             found, scope = getattr(function, "__code__", None), getattr(function, "__globals__", {})
+            if found not in seen:
+                pending += [(each, scope) for each in _captured(function)]
         if isinstance(found, CodeType) and found not in seen:
             seen.add(found)
             yield found
             named = [namespace.get(name) for name in found.co_names for namespace in (*classes, scope)]
             pending += [(each, scope) for each in (*named, *found.co_consts) if each is not None]
+
+
+def _captured(function: object) -> Iterator[object]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # an empty cell
+            yield cell.cell_contents

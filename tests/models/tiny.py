@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-RECIPES = ("rowwise", "tensorwise", "blockwise")
 VOCABULARY = 96
 _DECODER = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "num_key_value_heads": 2}
 _MODELS = {
@@ -17,13 +16,23 @@ _MODELS = {
     ),
     "gpt_oss": ("GptOssForCausalLM", {**_DECODER, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
 }
-NAMES = tuple(_MODELS)
+NAMES, MIXTURES = tuple(_MODELS), ("qwen3_moe", "gpt_oss")
 
 
 def model(name, **changes):
     kind = getattr(pytest.importorskip("transformers"), _MODELS[name][0])
     depth = {} if name == "t5" else {"num_hidden_layers": 1}
     return kind(kind.config_class(vocab_size=VOCABULARY, **{**depth, **_MODELS[name][1], **changes})).eval()
+
+
+def experts(name, device):
+    """A layer's experts with its inputs, of which none goes to the third expert."""
+    module = model(name, experts_implementation="eager").model.layers[0].mlp.experts
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    index = torch.tensor([0, 1, 3])[torch.rand(11, 3).argsort()[:, :2]].to(device)
+    x, weights = (each.to(device).requires_grad_() for each in (torch.randn(11, 64), torch.rand(11, 2)))
+    return module.to(device), (x, index, weights)
 
 
 def inputs(model, tokens=9):

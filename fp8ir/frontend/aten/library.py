@@ -8,7 +8,7 @@ from fp8ir.frontend.aten.matmuls import on_grid, scaled_product
 from fp8ir.frontend.aten.table import Call, lowers
 from fp8ir.frontend.aten.views import broadcast
 from fp8ir.frontend.library import block_of
-from fp8ir.ir import Cast, Node, Overflow, Reduce, Reduction, Size, apply, spread
+from fp8ir.ir import Cast, Matmul, Node, Overflow, Reduce, Reduction, Size, apply, spread
 
 
 @lowers("cast", namespace="fp8ir")
@@ -30,6 +30,8 @@ def _spread(_: Call, scale: Node, steps: Sequence[int], shape: Sequence[Size]) -
 
 @lowers("matmul", namespace="fp8ir")
 def _matmul(
-    _: Call, a: Node, b: Node, scale_a: Node, scale_b: Node, steps_a: Any, steps_b: Any, ends: Node | None, fast: bool
+    call: Call, a: Node, b: Node, scale_a: Any, scale_b: Any, steps_a: Any, steps_b: Any, ends: Node | None, fast: bool
 ) -> Node:
+    if scale_a is None:
+        return convert(Matmul(a, b, ends=ends), call.dtype)
     return scaled_product(a, b, scale_a, scale_b, block_of(steps_a), block_of(steps_b), fast, ends)
