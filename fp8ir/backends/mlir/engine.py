@@ -1,6 +1,7 @@
 """From a module's text to machine code, through MLIR's own passes."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ _TO_LLVM = (
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 )
+_SHORT_FLOAT = re.compile(r"(?<=[ x(<])b?f16\b")
+"""A module only moves these types and reads their bits. LLVM might convert them on the way, by routines we lack."""
 
 
 def verified(text: str) -> Any:
@@ -41,7 +44,7 @@ class Engine:
     """A module's `@main`, compiled."""
 
     def __init__(self, text: str) -> None:
-        module = verified(text)
+        module = verified(_SHORT_FLOAT.sub("i16", text))
         with module.context:
             _run_passes(module, _TO_BUFFERS)
             _copy_with_loops(module)

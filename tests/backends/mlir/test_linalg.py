@@ -144,3 +144,13 @@ def test_a_tensor_that_no_memory_holds_is_refused():
     )
     with pytest.raises(Fp8irError, match="do not fit in memory"):
         fp8ir.compile(fp8ir.parse(text + "\nreturn %y\n}"), backend="mlir")(torch.ones(1))
+
+
+@needs_mlir
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_llvm_needs_no_routine_for_short_floats(dtype):
+    def padded(x):
+        return torch.nn.functional.pad(x.expand(2, *x.shape).sign(), (1, 3))
+
+    x = torch.randn(130, 24).to(dtype)
+    assert_same(fp8ir.compile(padded, backend="mlir", dynamic=False)(x), padded(x))
