@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import field
 from enum import StrEnum, auto
 
 from fp8ir.ir.dtype import DType
 from fp8ir.ir.node import Node, op
 from fp8ir.ir.pointwise import POINTWISE, Signature
-from fp8ir.ir.size import Expr, Size
+from fp8ir.ir.size import Expr, Size, total
 from fp8ir.ir.types import ALL, Block, Shape, TensorType, block_grid, broadcast_shape, format_shape
 
 
@@ -184,6 +185,13 @@ class Reduce(Node):
             self.fail(f"the {self.kind} of no elements, in {self.x.type.brief}, has no value.")
         return result
 
+    @property
+    def identity(self) -> Constant:
+        """The value, of the wide type, that leaves any other unchanged."""
+        wide = self.dtype.wide
+        most = math.inf if wide.is_float else 2 ** (8 * wide.itemsize - 1) - 1
+        return Constant({Reduction.SUM: 0, Reduction.MAX: -most - 1, Reduction.MIN: most}[self.kind], wide)
+
 
 @op("expand")
 class Expand(Node):
@@ -210,7 +218,7 @@ class Concat(Node):
             given = ", ".join(part.type.brief for part in self.parts)
             self.fail(f"{given} may differ only along axis {self.axis}.")
         shape = list(self.parts[0].shape)
-        shape[self.axis] = sum(part.shape[self.axis] for part in self.parts)
+        shape[self.axis] = total(part.shape[self.axis] for part in self.parts)
         return TensorType.dense(self.parts[0].dtype, shape)
 
 

@@ -13,6 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar, cast
 
+from fp8ir.ir.errors import Fp8irError
+
+MOST_TERMS = 4096
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
@@ -68,6 +72,8 @@ class Expr:
 
     @memoized
     def __mul__(self, other: Size) -> Size:
+        if len(self.terms) * len(terms(other)) > MOST_TERMS:
+            raise Fp8irError(f"a product of sizes has at most {MOST_TERMS:,} terms. Use literal sizes.")
         return _collect((tuple(sorted(a + b, key=str)), i * j) for a, i in self.terms for b, j in terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -126,6 +132,11 @@ def symbol(name: str, bound: Size | None = None) -> Size:
 
 def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Expr) else (((), size),) * (size != 0)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    """Like `sum`, which would sort the terms again for each size."""
+    return _collect(term for size in sizes for term in terms(size))
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -230,7 +241,7 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Size:
 
 
 def _map_atoms(size: Size, change: Callable[[Symbol | Call], Size]) -> Size:
-    return sum(product(map(change, atoms)) * factor for atoms, factor in terms(size))
+    return total(product(map(change, atoms)) * factor for atoms, factor in terms(size))
 
 
 def _open_remainder(size: Size, remainder: Call) -> Size:
@@ -246,6 +257,7 @@ def _nonnegative(size: Size) -> bool:
     return all(factor >= 0 and all(atom.nonnegative for atom in atoms) for atoms, factor in terms(size))
 
 
+@memoized
 def _largest(size: Size) -> Size:
     """An upper bound of a sum with no negative term, free of bounded symbols where it can be."""
 

@@ -27,10 +27,8 @@ from fp8ir.ir import (
     storage,
     walk,
 )
+from fp8ir.ir.target import K_INSTRUCTION
 from fp8ir.passes.blocked import Blocked, align, joined, simplest
-
-SHORTEST_BLOCK = 32
-"""The products in one tensor-core step. A scale cannot change inside one."""
 
 _DEQUANTIZED_TYPES = (DType.f32, DType.bf16, DType.f16)
 
@@ -70,7 +68,7 @@ class _Folder:
             node.accumulate,
             node.split_k,
         )
-        return None if any(step % SHORTEST_BLOCK for step in folded.k_blocks) else folded
+        return None if any(step % K_INSTRUCTION for step in folded.k_blocks) else folded
 
     def _as_dequantized(self, root: Node) -> Dequantized | None:
         known = self._dequantized

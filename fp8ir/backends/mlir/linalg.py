@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fp8ir.backends.mlir import scalars
 from fp8ir.backends.mlir.casts import convert
 from fp8ir.backends.mlir.scalars import Code, Scalar, indented, maximum, minimum, where
-from fp8ir.backends.mlir.simplify import RULES, identity
+from fp8ir.backends.mlir.simplify import RULES
 from fp8ir.backends.mlir.writer import Access, Tensor, Writer, extract, loop_index, loops, quoted, tensor_type
 from fp8ir.backends.primitives import as_primitives
 from fp8ir.ir import (
@@ -217,7 +217,7 @@ class _Function(Writer):
 
     def _reduce(self, node: Reduce) -> Tensor:
         kept = [axis for axis, step in enumerate(node.block) if step is not ALL]
-        start = self._scalar(self.code, identity(node), node.dtype)
+        start = self._scalar(self.code, node.identity, node.dtype)
         out = self.filled(start, node.dtype, tuple(node.shape[axis] for axis in kept))
         if 0 not in node.x.shape:
             x, combine = self._stretched(node.x, node.x.shape), _REDUCERS[node.kind]

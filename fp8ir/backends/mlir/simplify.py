@@ -3,13 +3,10 @@
 Floats are summed in f64, as the interpreter sums them: that is the ideal of every `accumulate` and `split_k`.
 """
 
-import math
-
 from fp8ir.ir import (
     ALL,
     Broadcast,
     Concat,
-    Constant,
     DType,
     Matmul,
     Node,
@@ -57,15 +54,9 @@ def whole_axis_reduce(node: Node) -> Node | None:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     length = step if x.shape[axis] % step == 0 else minimum(step, x.shape[axis])
     if missing := count * length - x.shape[axis]:
-        x = Concat((x, Broadcast(identity(node), (*before, missing, *after))), axis)
+        x = Concat((x, Broadcast(node.identity, (*before, missing, *after))), axis)
     block = (*node.block[:axis], 1, ALL, *node.block[axis + 1 :])
     return reshape(Reduce(reshape(x, (*before, count, length, *after)), node.kind, block), node.shape)
-
-
-def identity(node: Reduce) -> Constant:
-    """The value that a reduction of a wide type starts from."""
-    most = math.inf if node.dtype.is_float else 2 ** (8 * node.dtype.itemsize - 1) - 1
-    return Constant({Reduction.SUM: 0, Reduction.MAX: -most - 1, Reduction.MIN: most}[node.kind], node.dtype)
 
 
 RULES = (unscaled_matmul, wide_reduce, whole_axis_reduce)
