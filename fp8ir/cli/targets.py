@@ -2,12 +2,14 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fp8ir.cli.options import parse_sizes
 from fp8ir.frontend.text import parse
 from fp8ir.ir import Fp8irError, Graph, TensorType
+from fp8ir.ir.limits import MOST_MLIR, MOST_TEXT
 from fp8ir.ir.size import symbols
 
 if TYPE_CHECKING:
@@ -18,11 +20,15 @@ def is_python(target: str) -> bool:
     return target.endswith(".py") or target.rpartition(":")[0].endswith(".py")
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, most: int | None = MOST_TEXT) -> bytes:
     try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            content = file.read(-1 if most is None else most + 1)
     except OSError as error:
         raise Fp8irError(f"{path}: cannot read it: {error.strerror}.") from None
+    if most is not None and len(content) > most:
+        raise Fp8irError(f"{path}: it is larger than the limit of {most >> 20:,} MiB. Split the program.")
+    return content
 
 
 def read_graph(
@@ -33,7 +39,7 @@ def read_graph(
     if input_types:
         raise Fp8irError(f"{name} declares the types of its own parameters. Leave --input out, or use --size.")
     try:
-        text = read_bytes(path).decode("utf-8-sig")
+        text = read_bytes(path, MOST_MLIR if path.endswith(".mlir") or path == "-" else MOST_TEXT).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Fp8irError(f"{name}: this is not UTF-8 text. Give a .fp8ir or .mlir file, or file.py:name.") from None
     if path.endswith(".mlir") or (path == "-" and re.search(r"(?m)^\s*func\.func\b", text)):

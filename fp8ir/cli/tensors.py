@@ -54,7 +54,7 @@ class TensorFile(NamedTuple):
     @staticmethod
     def read(path: Path, device: torch.device) -> "TensorFile":
         try:
-            tensors = safetensors.torch.load(read_bytes(str(path)))
+            tensors = safetensors.torch.load(read_bytes(str(path), most=None))
         except safetensors.SafetensorError as error:
             raise Fp8irError(f"{path}: {error}. Give a file that safetensors.torch.save_file wrote.") from None
         return TensorFile(path, {name: tensor.to(device) for name, tensor in tensors.items()})

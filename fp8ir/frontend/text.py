@@ -42,8 +42,6 @@ def parse(text: str, filename: str = "<text>") -> Graph:
         graph = _Scope(filename).graph(function)
     except TextError as error:
         raise Fp8irError(error.message, TextLine(filename, error.line)) from None
-    except RecursionError:
-        raise Fp8irError("brackets or regions are nested too deeply.", TextLine(filename, 1)) from None
     with located(TextLine(filename, function.name.line)):
         verify(graph)
     return graph

@@ -3,22 +3,25 @@
 import io
 import json
 import operator
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import lark
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
+from lark.grammar import Rule
 from lark.lark import PostLex
+from lark.lexer import TerminalDef
 
-from fp8ir.directories import cache_directory
-from fp8ir.ir import DType, Expr, Layout, Location, Operand, Size, TensorType, TorchValue, symbol
+from fp8ir import disk_cache
+from fp8ir.ir import DType, Expr, Fp8irError, Layout, Location, Operand, Size, TensorType, TorchValue, symbol
+from fp8ir.ir.limits import MOST_AXES, MOST_BRACKETS, MOST_DIGITS, MOST_TEXT, size_excess
 from fp8ir.ir.printer import format_value
-from fp8ir.ir.size import CALLS, at_most
+from fp8ir.ir.size import CALLS, at_most, total
 from fp8ir.ir.syntax import RESERVED, VERSION
-from fp8ir.ir.types import ALIGNED
+from fp8ir.ir.types import ALIGNED, excess
 
 
 class TextError(Exception):
@@ -52,6 +55,8 @@ class Statement(NamedTuple):
 
 def read(text: str, start: str) -> Any:
     """The syntax of a grammar rule: a `Function` for "file", and a `WrittenType` for "lone_type"."""
+    if len(text) > MOST_TEXT:
+        raise TextError(f"IR text has at most {MOST_TEXT:,} characters. Split the program.", Token("", "", line=1))
     text = io.StringIO(text.removeprefix("\ufeff"), newline=None).read()  # any line ends become \n
     try:
         return _parser().parse(text, start=start)
@@ -96,7 +101,7 @@ _TERMINALS = {
     "$END": "the end of the text",
 }
 
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, **CALLS}
+_OPERATORS = {"*": operator.mul, **CALLS}
 
 
 def _describe(terminal: str) -> str:
@@ -125,12 +130,21 @@ def _extents(values: tuple[Any, ...], at: Token) -> tuple[Size, ...]:
 
 def _integer(token: Token) -> int:
     digits = token.removeprefix("$")
-    if len(digits) > _MOST_DIGITS:
-        raise TextError(f"a whole number has at most {_MOST_DIGITS} digits. Write it as a float.", token)
-    return int(digits)
+    return cast(int, _within_limits(int(digits.lstrip("0")[: MOST_DIGITS + 1] or 0), token))
 
 
-_MOST_DIGITS = 308  # so that each can become a float
+def _within_limits(size: Size, at: Token) -> Size:
+    if message := size_excess(size):
+        raise TextError(message, at)
+    return size
+
+
+@contextmanager
+def _blamed_on(token: Token) -> Iterator[None]:
+    try:
+        yield
+    except Fp8irError as error:
+        raise TextError(error.message, token) from None
 
 
 @v_args(inline=True)
@@ -166,8 +180,14 @@ class _Builder(Transformer[Token, Any]):
     def type(self, name: Token, sizes: tuple[Any, ...], layout: tuple[Any, ...] | None) -> WrittenType:
         if name not in DType.__members__:
             raise TextError(f"there is no dtype {name}. Choose from {', '.join(DType.__members__)}.", name)
+        if len(sizes) > MOST_AXES:
+            raise TextError(f"a tensor has at most {MOST_AXES} axes, not {len(sizes)}. Merge some.", name)
         dtype, shape = DType[name], _extents(sizes, name)
-        return WrittenType(TensorType(dtype, shape, _layout(name, shape, layout or ())), layout is not None)
+        with _blamed_on(name):
+            tensor = TensorType(dtype, shape, _layout(name, shape, layout or ()))
+            if message := excess(tensor):
+                raise TextError(message, name)
+        return WrittenType(tensor, layout is not None)
 
     def integer(self, token: Token) -> int:
         return _integer(token)
@@ -184,14 +204,19 @@ class _Builder(Transformer[Token, Any]):
     def torch_value(self, kind: Token, name: Token) -> TorchValue:
         return TorchValue(str(kind), self.string(name))
 
-    def sum(self, total: Any, *rest: Any) -> Any:
+    def sum(self, first: Any, *rest: Any) -> Size:
+        pairs = zip(rest[::2], rest[1::2], strict=True)
+        with _blamed_on(rest[0]):
+            others = [-_size(term, sign) if sign == "-" else _size(term, sign) for sign, term in pairs]
+            return _within_limits(total([_size(first, rest[0]), *others]), rest[0])
+
+    def product(self, result: Any, *rest: Any) -> Any:
         for sign, term in zip(rest[::2], rest[1::2], strict=True):
             if term == 0 and sign in ("//", "%"):
                 raise TextError("a size is divided by zero.", sign)
-            total = _OPERATORS[sign](_size(total, sign), _size(term, sign))
-        return total
-
-    product = sum
+            with _blamed_on(sign):
+                result = _within_limits(_OPERATORS[sign](_size(result, sign), _size(term, sign)), sign)
+        return result
 
     def signed(self, sign: Token, value: Any) -> Any:
         return self.sum(0, sign, value)
@@ -199,7 +224,7 @@ class _Builder(Transformer[Token, Any]):
     def extreme(self, name: Token, left: Any, right: Any) -> Any:
         if name not in CALLS:
             raise TextError(f"sizes have no function {name}. Use min or max.", name)
-        return self.sum(left, name, right)
+        return self.product(left, name, right)
 
 
 def _layout(at: Token, shape: tuple[Size, ...], items: tuple[Any, ...]) -> Layout:
@@ -225,7 +250,7 @@ class _Lines(PostLex):
     always_accept = ("_NL",)
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, last = 0, None
+        depth, functions, last = 0, 0, None
         for token in stream:
             if token.type == "_NL" and (depth or last is None or last.type == "_NL"):
                 continue
@@ -233,6 +258,10 @@ class _Lines(PostLex):
                 depth += 1
             elif token.type in ("RPAR", "RSQB", "RBRACE") and depth:
                 depth -= 1
+            elif token.type in ("LBRACE", "RBRACE"):
+                functions += 1 if token.type == "LBRACE" else -1
+            if max(depth, functions) > MOST_BRACKETS:
+                raise TextError(f"brackets and regions nest at most {MOST_BRACKETS} deep. Flatten them.", token)
             yield (last := token)
         if last is not None and last.type != "_NL" and not depth:
             yield Token.new_borrow_pos("_NL", "\n", last)
@@ -240,11 +269,14 @@ class _Lines(PostLex):
 
 @cache
 def _parser() -> Lark:
-    grammar = files(__package__).joinpath("text.lark").read_text(encoding="utf-8")
-    tables: str | bool = False  # they take longer to build than a small text takes to dump
-    with suppress(OSError):
-        cache_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        tables = str(cache_directory() / f"grammar-{sys.implementation.cache_tag}")
-    return Lark(
-        grammar, parser="lalr", start=["file", "lone_type"], postlex=_Lines(), transformer=_Builder(), cache=tables
-    )
+    """Its tables take longer to build than a small text takes to dump. lark's own cache would be a pickle."""
+    grammar, starts = files(__package__).joinpath("text.lark").read_text(encoding="utf-8"), ["file", "lone_type"]
+    key = f"lark {lark.__version__} {starts} {_Lines.always_accept} {grammar}"
+    if (tables := disk_cache.read(key)) is None:
+        built = Lark(grammar, parser="lalr", start=starts, postlex=_Lines())
+        data, memo = built.memo_serialize([TerminalDef, Rule])
+        del data["options"]["postlex"]
+        disk_cache.write(key, tables := json.dumps({"data": data, "memo": memo}).encode())
+    saved = json.loads(tables, object_hook=lambda table: {int(k) if k.isdigit() else k: v for k, v in table.items()})
+    saved["data"]["options"] |= {"postlex": _Lines(), "transformer": _Builder()}
+    return Lark.load(saved)

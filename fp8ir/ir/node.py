@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar, dataclass_transform
 
 from fp8ir.ir.dtype import DType
 from fp8ir.ir.errors import Fp8irError, Location, current_location
-from fp8ir.ir.types import Shape, TensorType
+from fp8ir.ir.types import Shape, TensorType, excess
 
 OPS: dict[str, type[Node]] = {}
 """Every op, by its name in the text form."""
@@ -37,6 +37,9 @@ class Node:
             operands += value if isinstance(value, tuple) else [] if value is None else [value]
         object.__setattr__(self, "operands", tuple(operands))
         object.__setattr__(self, "inferred", self.infer())
+        for tensor in self.types:
+            if message := excess(tensor):
+                self.fail(message)
 
     def infer(self) -> TensorType | tuple[TensorType, ...]:
         """Check the operands' types and the attributes, and give the result's type."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 from fp8ir.ir.dtype import DType
-from fp8ir.ir.size import Size, ceil_div, common_factor, memoized, product, substitute
+from fp8ir.ir.limits import MOST_AXES, MOST_BYTES, size_excess
+from fp8ir.ir.size import Size, ceil_div, common_factor, memoized, product, substitute, terms
 
 Shape: TypeAlias = tuple[Size, ...]
 Block: TypeAlias = tuple[int | None, ...]
@@ -118,6 +120,24 @@ class TensorType:
 @memoized
 def _dense_type(dtype: DType, shape: Shape, order: tuple[int, ...] | None) -> TensorType:
     return TensorType(dtype, shape, Layout.dense(shape, order))
+
+
+@memoized
+def excess(tensor: TensorType) -> str | None:
+    """Which limit a type passes, if any. A symbol counts as 1."""
+    if tensor.rank > MOST_AXES:
+        return f"a tensor has at most {MOST_AXES} axes, not {tensor.rank}. Merge some."
+    if found := next(filter(None, map(size_excess, (*tensor.shape, *tensor.strides, tensor.numel))), None):
+        return found
+    shape, strides = (
+        [max(1, sum(abs(n) for _, n in terms(size))) for size in part] for part in (tensor.shape, tensor.strides)
+    )
+    elements = max(math.prod(shape), *map(operator.mul, shape, strides), 1)
+    if elements * tensor.dtype.itemsize > MOST_BYTES:
+        return (
+            f"a tensor spans at most 2^{MOST_BYTES.bit_length() - 1} bytes, and {tensor} spans more. Make it smaller."
+        )
+    return None
 
 
 def format_shape(shape: Iterable[Size]) -> str:
