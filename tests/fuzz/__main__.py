@@ -1,0 +1,34 @@
+"""A long run of random programs: `python -m tests.fuzz --count 10000`. Each is made from its number alone."""
+
+import argparse
+import random
+import sys
+import time
+import traceback
+
+from tests.fuzz.generator import generate
+from tests.fuzz.properties import check
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--first", type=int, default=0)
+parser.add_argument("--count", type=int, default=1)
+parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--backends", default="numpy,torch,emulator,mlir", help="each takes its turn to trace")
+parser.add_argument("--steps", type=int, default=6)
+parser.add_argument("--elements", type=int, default=4096)
+options = parser.parse_args()
+
+names, deadline, ran, failed = options.backends.split(","), time.monotonic() + options.seconds, 0, 0
+for seed in range(options.first, options.first + options.count):
+    if time.monotonic() > deadline:
+        break
+    program, turn = generate(random.Random(seed), options.device, options.steps, options.elements), seed % len(names)
+    ran += 1
+    try:
+        check(program, names[turn:] + names[:turn], options.device)
+    except Exception:
+        failed += 1
+        print(f"# program {seed} fails{program}\n{traceback.format_exc(-3)}", flush=True)
+print(f"{ran} programs from {options.first} on, {failed} failed")
+sys.exit(failed > 0)
