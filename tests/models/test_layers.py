@@ -169,3 +169,15 @@ def test_an_uncompiled_layer_uses_fp8_tensor_cores(recipe, training):
         if training:
             y.sum().backward()
     assert sum(event.name == "aten::_scaled_mm" for event in profile.events()) >= (3 if training else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name, recipe", [("qwen3_moe", "rowwise"), ("qwen3_moe", "blockwise"), ("gpt_oss", "tensorwise")]
+)
+def test_generated_kernels_run_experts(name, recipe):
+    experts, (x, index, weights) = tiny.experts(name, "cuda")
+    fp8ir.quantize_model(experts.bfloat16(), recipe)
+    with torch.no_grad():
+        inputs = x.bfloat16(), index, weights.bfloat16()
+        assert tiny.snr(fp8ir.compile(experts, "cuda")(*inputs), experts(*inputs)) > 35
