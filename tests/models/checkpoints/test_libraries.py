@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8ir
+from fp8ir.models.scheme import RECIPES
 from tests.models import tiny
 from tests.models.checkpoints import published
 from tests.models.checkpoints.published import assert_same_weights, config_of, tensors_of
@@ -84,7 +85,7 @@ def test_what_modelopt_writes(tmp_path, name, preset):
 
 
 @pytest.mark.parametrize("weight_only", [False, True])
-@pytest.mark.parametrize("recipe", tiny.RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_transformers_runs_what_is_saved(tmp_path, recipe, weight_only):
     options = {"weight_only": weight_only, "fast_accum": not weight_only, "head": True, "progress": False}
     model = fp8ir.quantize_model(published.model("llama_wide"), recipe, **options)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import fp8ir
 from fp8ir import Fp8irError
+from fp8ir.models.scheme import RECIPES
 from tests.models import tiny
 from tests.models.checkpoints import published
 from tests.models.checkpoints.published import assert_same_model, config_of
@@ -29,7 +30,7 @@ def saved_and_loaded(model, folder, **options):
 
 
 @pytest.mark.filterwarnings("ignore:save_model")
-@pytest.mark.parametrize("recipe", tiny.RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", [*tiny.NAMES, "mixtral", "granitemoe", "qwen3_moe_wide"])
 def test_a_converted_model_comes_back(tmp_path, name, recipe):
     model = converted(name, recipe)
