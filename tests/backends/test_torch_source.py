@@ -81,6 +81,17 @@ def test_readers_share_one_widening():
     assert steps("%a = exp2 %x\n%b = sin %x\n%y = add %a, %b", "%x: bf16[m,8]") == ["cast", "exp2", "sin", "add"]
 
 
+def test_memory_is_reused_only_where_nothing_else_sees_it(device):
+    def fn(x):
+        viewed, returned, read_later, row = x + 1, x + 2, x + 3, x[0] + 4
+        return viewed.t(), returned, viewed * 2, returned * 3, read_later * 5 - read_later, row * x
+
+    x = torch.randn(4, 8, device=device)
+    before = x.clone()
+    torch.testing.assert_close(fp8ir.compile(fn, backend="torch", strict=True)(x), fn(before), rtol=0, atol=0)
+    assert torch.equal(x, before)
+
+
 def test_narrow_ops_are_not_widened_and_values_are_freed():
     graph = parse("""
         func @f(%x: bf16[m,8], %y: bf16[m,8]) {
@@ -91,7 +102,7 @@ def test_narrow_ops_are_not_widened_and_values_are_freed():
     lines = [re.sub(r"  #.*", "", line).strip() for line in backend.source(graph, backend.target(None)).splitlines()]
     assert lines[lines.index("):") + 1 : -2] == [
         "v0 = torch.nn.functional.silu(p0)",
-        "v1 = torch.mul(v0, p1)",
+        "v1 = torch.mul(v0, p1, out=v0)",
         "del v0",
         "return [v1]",
     ]

@@ -1,6 +1,6 @@
 """Constants, casts and maps as PyTorch expressions that round as the IR says, on every version and device."""
 
-from fp8ir.backends.torch.writer import Writer, format_dtype, format_number
+from fp8ir.backends.torch.writer import Writer, format_dtype, format_number, spare
 from fp8ir.ir import POINTWISE, Constant, DType, Expr, Map, Node, Overflow
 from fp8ir.ir.pointwise import Signature
 
@@ -10,6 +10,7 @@ _ROUNDS_ONCE = _EXACT - {"sqrt", "shl", "shr"} | {"exp", "log", "tanh", "sigmoid
 """PyTorch computes these on 16-bit floats in f32. Its erf and rsqrt, for example, are rougher there."""
 _TAKES_A_NUMBER = frozenset(["add", "sub", "mul", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"])
 """Not div, which CUDA turns into a product with the reciprocal, nor pow, which has special cases."""
+_SILU = "nn.functional.silu"  # which takes no `out`
 _WITH_A_NUMBER = {"max": "clamp_min", "min": "clamp_max"}
 
 
@@ -40,7 +41,7 @@ def converted(text: str, source: DType, to: DType, overflow: Overflow = Overflow
     elif source.is_float and not to.is_float and to is not DType.i1:
         text = f"runtime.truncated({text})"  # from there it wraps, which a direct cast leaves to the processor
     if overflow is Overflow.SATURATE:
-        text = f"{text}.clamp({-to.format.largest}, {to.format.largest})"
+        text = f"torch.clamp({text}, {-to.format.largest}, {to.format.largest}{spare(source)})"
     elif to is DType.e4m3:
         return f"rounding.e4m3_or_nan({text})"
     if to is DType.e8m0:
@@ -61,11 +62,11 @@ def lower_map(writer: Writer, node: Map) -> str:
         function = _WITH_A_NUMBER.get(node.fn, row.aten)
         operands = [*_tensors(writer, numbers[:-1], working), format_number(number)]
     else:
-        function = "nn.functional.silu" if node.fn == "silu" else row.aten
+        function = _SILU if node.fn == "silu" else row.aten
         operands = [*map(writer.name, node.args[: -len(numbers)]), *_tensors(writer, numbers, working)]
-    text = f"torch.{function}({', '.join(operands)})"
     if row.signature is Signature.COMPARE:
-        return text
+        return f"torch.{function}({', '.join(operands)})"
+    text = f"torch.{function}({', '.join(operands)}{spare(working) * (function != _SILU)})"
     if working.itemsize > node.compute_dtype.itemsize:
         text, working = converted(text, working, node.compute_dtype), node.compute_dtype
     return converted(text, working, node.to)
@@ -77,7 +78,8 @@ def _as_clamp(writer: Writer, node: Map) -> str | None:
         case Map("min", (Map("max", (x, low)) as inner, high)) if writer.has_one_reader(inner):
             bounds = [literal(bound) for bound in (low, high) if _fits(bound, x.dtype)]
             if x.dtype is inner.to is node.to and x.dtype.is_float and len(bounds) == 2 and None not in bounds:
-                return f"torch.clamp({writer.name(x)}, {', '.join(format_number(b) for b in bounds if b is not None)})"
+                numbers = ", ".join(format_number(bound) for bound in bounds if bound is not None)
+                return f"torch.clamp({writer.name(x)}, {numbers}{spare(x.dtype)})"
     return None
 
 
@@ -97,14 +99,17 @@ def _working_dtype(writer: Writer, node: Map, numbers: list[Node]) -> DType:
 
 
 def _tensors(writer: Writer, operands: list[Node], dtype: DType) -> list[str]:
-    """Operands that PyTorch promotes to this type. One with axes decides, and the rest widen as they are read."""
+    """Operands that PyTorch promotes to this type. One with axes decides, and a GPU widens the rest as it reads them.
+
+    A CPU would copy them for each op.
+    """
     deciding = [x for x in operands if x.shape] or operands
     leader = next((x for x in deciding if x.dtype is dtype), deciding[-1])
     texts = []
     for x in operands:
         if (number := literal(x)) is not None:
             texts.append(_scalar(format_number(number), dtype))
-        elif x is leader or x.dtype.is_fp8 or x.dtype is DType.i1:
+        elif x is leader or x.dtype.is_fp8 or x.dtype is DType.i1 or not writer.on_gpu:
             texts.append(writer.name_as(x, dtype))
         else:
             texts.append(writer.name(x))

@@ -1,5 +1,6 @@
 """What generated source calls where one ATen op would not do."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,8 @@ from fp8ir.ir.types import ALIGNED
 Sizes: TypeAlias = tuple[int, ...]
 
 _CUBLAS_HAS_BLOCK_SCALES = torch.version.cuda is None or TorchVersion(torch.version.cuda) >= "12.9"
+_FLAGS_LOCK = threading.Lock()
+"""PyTorch's flags belong to the process, so one thread would restore them under another's matmul."""
 
 
 def e8m0(x: Tensor) -> Tensor:
@@ -49,13 +52,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def summed_in_f32(product: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """A 16-bit matmul. By default, cuBLAS may round its partial sums to 16 bits when it splits K."""
     flag = f"allow_{'bf16' if operands[0].dtype is torch.bfloat16 else 'fp16'}_reduced_precision_reduction"
-    if not getattr(torch.backends.cuda.matmul, flag):
-        return product(*operands)
-    setattr(torch.backends.cuda.matmul, flag, False)
-    try:
-        return product(*operands)
-    finally:
-        setattr(torch.backends.cuda.matmul, flag, True)
+    with _FLAGS_LOCK:
+        if not getattr(torch.backends.cuda.matmul, flag):
+            return product(*operands)
+        setattr(torch.backends.cuda.matmul, flag, False)
+        try:
+            return product(*operands)
+        finally:
+            setattr(torch.backends.cuda.matmul, flag, True)
 
 
 def block_scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -119,7 +123,11 @@ def _zero_past(ends: Tensor, result: Tensor) -> Tensor:
 
 
 def copy(x: Tensor, strides: Sizes) -> Tensor:
-    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+    result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    if strides == (1, *x.shape[:1]):  # the CPU transposes in blocks only if the destination is row-major
+        result.t().copy_(x.t())
+        return result
+    return result.copy_(x)
 
 
 def laid_out(x: Tensor, shape: Sizes, strides: Sizes, align: int = ALIGNED) -> Tensor:

@@ -5,16 +5,33 @@ Every name in it is ours. The user's symbols, files and strings appear only as e
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fp8ir.backends.primitives import describe, is_step
-from fp8ir.ir import Cast, DType, Expr, Graph, Node, Opaque, Size, Target, cast, located, symbol, walk
+from fp8ir.ir import (
+    Cast,
+    DType,
+    Expr,
+    Graph,
+    Map,
+    Matmul,
+    Node,
+    Opaque,
+    Reduce,
+    Size,
+    Target,
+    cast,
+    located,
+    symbol,
+    walk,
+)
 from fp8ir.ir.size import substitute, symbols
 
 NO_GPU = (0, 0)
 """The architecture of any device but an NVIDIA GPU."""
 _VARIABLE = re.compile(r"\bv\d+\b")
+_SPARE = re.compile(r"<spare (\w+)>")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
@@ -34,6 +51,15 @@ class _Statement(NamedTuple):
     node: Node
     variable: str
     code: Code
+
+    @property
+    def read(self) -> list[str]:
+        return list(dict.fromkeys(_VARIABLE.findall(_STRING.sub("", self.code.text))))
+
+    @property
+    def computes(self) -> bool:
+        """Whether its value is surely new memory, and no view of what it reads."""
+        return isinstance(self.node, Map | Cast | Reduce | Matmul)
 
 
 class Writer:
@@ -88,14 +114,18 @@ class Writer:
         results = [self.name(result) for result in self.graph.results]
         live = set(results)
         body, steps = [f"return [{', '.join(results)}]"], []
-        for node, variable, code in reversed(self._statements):
+        viewed = {name for statement in self._statements if not statement.computes for name in statement.read}
+        private = {s.variable: s.node for s in self._statements if s.computes and s.variable not in viewed}
+        for statement in reversed(self._statements):
+            node, variable, code = statement
             if variable in live or isinstance(node, Opaque):
-                read = dict.fromkeys(_VARIABLE.findall(_STRING.sub("", code.text)))
-                if last := [name for name in read if name not in live]:
+                if last := [name for name in statement.read if name not in live]:
                     body.append(f"del {', '.join(last)}")
+                dying = {name: private[name] for name in last if name in private}
+                text = _reusing(code.text, node, dying) if statement.computes else code.text
                 assignment = f"{variable} = " * (variable in live)
-                body += reversed(f"{assignment}{code.text}  # {self._comment(node)}".splitlines())
-                live.update(read)
+                body += reversed(f"{assignment}{text}  # {self._comment(node)}".splitlines())
+                live.update(last)
                 steps += [describe(node, code.label)] * is_step(node)
         params = [f"{self._names[param]},  # {self._comment(param)}" for param in self.graph.params]
         lines = [
@@ -131,6 +161,19 @@ class Writer:
     @property
     def on_gpu(self) -> bool:
         return self.target.arch != NO_GPU
+
+
+def spare(dtype: DType) -> str:
+    """Ends the arguments of a pointwise call that gives this type. It may become an `out`, to save an allocation."""
+    return f"<spare {dtype}>"
+
+
+def _reusing(text: str, node: Node, dying: Mapping[str, Node]) -> str:
+    def out(mark: re.Match[str]) -> str:
+        fitting = (name for name, x in dying.items() if (x.dtype.name, x.shape) == (mark[1], node.shape))
+        return next((f", out={name}" for name in fitting), "")
+
+    return _SPARE.sub(out, text)
 
 
 def format_tuple(items: Sequence[str]) -> str:
