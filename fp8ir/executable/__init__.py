@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fp8ir import backends
 from fp8ir.backends import cuda
+from fp8ir.executable.in_place import update_in_place
 from fp8ir.executable.weights import split, weight_positions
 from fp8ir.ir import Expr, Graph, SizeRanges, Target, specialize
 from fp8ir.ir.printer import format_graph
@@ -78,5 +79,5 @@ class Executable:
         return plan._replace(program=FrozenProgram(once.program, plan.program, kept, parts.positions))
 
     def _finish(self, graph: Graph, target: Target, passes: Sequence[str]) -> Plan:
-        graph = run_passes(graph, target, passes)
+        graph = update_in_place(run_passes(graph, target, passes))
         return Plan(graph, self._module.build(graph, target, self.device), target.sizes)
