@@ -30,6 +30,8 @@ from fp8ir.ir import (
 )
 from fp8ir.ir.errors import current_location
 
+COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
+"""The namespaces of ops whose results are not there yet when they return."""
 _TORCH_VALUES = {torch.device: "device", torch.layout: "layout", torch.memory_format: "memory_format"}
 
 
@@ -129,6 +131,8 @@ class Builder:
 
     def _opaque(self, step: Step, operands: Sequence[Value], types: tuple[TensorType, ...]) -> Node:
         target = str(step.op)
+        if step.op.namespace in COLLECTIVES:
+            raise Untraceable(f'{step.op} is a collective. Use torch.compile(backend="fp8ir").', step.location)
         if step.op.is_view:
             target = _copying_form(step)
         placed = [*step.results, *(operand for operand in operands if operand.shape)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from fp8ir.frontend import grouped_mm, library, scaled_mm
@@ -184,6 +184,14 @@ def _fix_weight(a: Any, b: Any) -> Any:
 
 
 def _bmm(recorder: Recorder, a: Any, b: Any) -> Any:
+    """An outer product, such as a rotary embedding's angles, is pointwise. A sum starts from zero."""
+    is_outer = a.dim() == b.dim() == 3 and statically_known_true(sym_eq((a.shape[2], b.shape[1]), (1, 1)))
+    if is_outer and a.dtype is b.dtype is torch.float32 and a.shape[0] == b.shape[0]:
+        return (a * b + 0.0).contiguous()
+    return _fix_batched_weight(recorder, a, b)
+
+
+def _fix_batched_weight(recorder: Recorder, a: Any, b: Any) -> Any:
     """N may count tokens here, as in attention. It is fixed where it is the width of an FP8 tensor."""
     of_fp8 = set(map(recorder.sizes.replace, recorder.fp8_symbols))  # some have since been found equal to others
     is_weight = symbols_of(b.shape[-1:]) & (of_fp8 - symbols_of(a.shape))
@@ -229,7 +237,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.mm.default: lambda _, a, b: _fix_weight(a, b),
     aten.bmm.default: _bmm,
     aten.addmm.default: lambda _, addend, a, b, **__: _fix_weight(a, b),
-    aten.baddbmm.default: lambda recorder, addend, a, b, **_: _bmm(recorder, a, b),
+    aten.baddbmm.default: lambda recorder, addend, a, b, **_: _fix_batched_weight(recorder, a, b),
     aten._scaled_mm.default: _scaled_mm,
     aten.constant_pad_nd.default: _pad,
     aten._scaled_mm_v2.default: _scaled_mm_by_recipes,

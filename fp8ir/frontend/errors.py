@@ -6,7 +6,8 @@ from types import FrameType
 from fp8ir.ir import Fp8irError, Location
 from fp8ir.ir.errors import current_location
 
-_MACHINERY = ("torch.", "fp8ir.frontend.", "fp8ir.compiled.", "fp8ir.diagnose.", "fp8ir.ops.", "contextlib.")
+_OURS = ("frontend", "compiled", "diagnose", "dynamo", "ops")
+_MACHINERY = ("torch.", "contextlib.", *(f"fp8ir.{package}." for package in _OURS))
 
 
 class Untraceable(Fp8irError):

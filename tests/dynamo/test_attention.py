@@ -1,0 +1,83 @@
+"""Attention is respelled only where the sums stay the same."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from fp8ir.ir import Opaque
+
+BATCH, GROUPS, REPEATS, KEYS, WIDTH = 2, 2, 3, 8, 16
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, REPEATS, -1, -1).reshape(BATCH, GROUPS * REPEATS, KEYS, WIDTH)
+
+
+def tiled(x):
+    return x[:, None].expand(-1, REPEATS, -1, -1, -1).reshape(BATCH, GROUPS * REPEATS, KEYS, WIDTH)
+
+
+def operands(device, tokens, dtype=torch.float32):
+    shapes = (GROUPS * REPEATS, tokens), (GROUPS, KEYS), (GROUPS, KEYS)
+    return [torch.randn(BATCH, *shape, WIDTH, device=device, dtype=dtype) for shape in shapes]
+
+
+def attention_of(backend):
+    [node] = [x for x in backend.plans[0].graph.nodes if isinstance(x, Opaque) and "attention" in x.target]
+    return node
+
+
+@pytest.mark.parametrize(
+    ("spread", "mask_heads", "key_heads"), [(repeated, 1, GROUPS), (repeated, 6, 6), (tiled, 1, 6)]
+)
+def test_one_token_reads_each_group_of_keys_once(backend, device, spread, mask_heads, key_heads):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, spread(k), spread(v), mask, scale=0.3)
+
+    mask = torch.rand(BATCH, mask_heads, 1, KEYS, device=device) < 0.6
+    mask[0] = False
+    inputs = *operands(device, 1), mask
+    assert_close(torch.compile(fn, backend=backend)(*inputs), fn(*inputs))
+    assert attention_of(backend).inputs[1].shape[1] == key_heads
+
+
+def test_keys_that_change_after_their_copy_are_not_read_again(backend, device):
+    def fn(q, k, v):
+        keys, values = repeated(k), repeated(v)
+        k.zero_()
+        return F.scaled_dot_product_attention(q, keys, values)
+
+    q, k, v = operands(device, 1)
+    assert_close(torch.compile(fn, backend=backend)(q, k.clone(), v), fn(q, k, v))
+
+
+def written(row, column):
+    mask = row >= column
+    mask[0, 5] = True
+    return mask
+
+
+MASKS = {
+    "causal": (lambda row, column: row >= column, False),
+    "additive": (lambda row, column: torch.where(row >= column, 0.0, -torch.inf).bfloat16(), False),
+    "everything": (lambda row, column: row + column >= 0, False),
+    "window": (lambda row, column: (row >= column) & (row < column + 4), True),
+    "bias": (lambda row, column: torch.where(row >= column, 0.0, -2.0).bfloat16(), True),
+    "random": (lambda row, column: (row >= column) | (torch.rand(KEYS, device=row.device) < 1e-9), True),
+    "written": (written, True),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask_that_a_flag_can_say_is_dropped(backend, device, name):
+    make, is_kept = MASKS[name]
+
+    def fn(q, k, v):
+        positions = torch.arange(KEYS, device=device)
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), make(positions[:, None], positions))
+
+    inputs = operands(device, KEYS, torch.bfloat16)
+    assert_close(torch.compile(fn, backend=backend)(*inputs), fn(*inputs), atol=2**-6, rtol=2**-6)
+    assert len(attention_of(backend).inputs) == 3 + is_kept
+    assert attention_of(backend).inputs[1].shape[1] == (GROUPS * REPEATS if is_kept else GROUPS)
