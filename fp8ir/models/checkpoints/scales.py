@@ -49,10 +49,12 @@ def read_scale(shards: Shards, key: str, may_be_zero: bool) -> Tensor:
 
 
 def on_grid(shards: Shards, key: str, scale: Tensor, shape: Sequence[int], block: MatrixBlock) -> Tensor:
-    """With one element for each block of a weight's matrices. Formats differ only in their axes of size 1."""
+    """With one element for each block of a weight's matrices. ModelOpt drops the last axis, or adds two."""
     *stack, rows, columns = shape
     grid: list[Any] = [*stack, *block_grid((rows, columns), block)]
-    if [size for size in scale.shape if size != 1] != [size for size in grid if size != 1]:
+    spellings = [grid, [*stack, grid[-2], 1, grid[-1], 1]]
+    spellings += [grid[:end] for end in range(len(grid)) if set(grid[end:]) == {1}]
+    if list(scale.shape) not in spellings:
         sizes = "x".join(str(step or size) for step, size in zip(block, (rows, columns), strict=True))
         needs = f"a {list(shape)} weight in the config's blocks of {sizes} takes {grid}"
         raise shards.fault(key, f"is {list(scale.shape)}, but {needs}. Mend the config, or quantize the model again.")

@@ -60,6 +60,7 @@ def refusal(folder, **options):
         ("deepseek", f"{EXPERTS}.3.up_proj.weight", torch.ones(192, 64).to(E4M3), "too many"),
         ("deepseek", f"{EXPERTS}.2.down_proj.weight_scale_inv", None, "missing"),
         ("deepseek", f"{EXPERTS}.2.gate_proj.weight_scale_inv", torch.ones(3, 1), "takes [2, 1]"),
+        ("deepseek", f"{EXPERTS}.2.gate_proj.weight_scale_inv", torch.ones(1, 2), "takes [2, 1]"),
         ("modelopt", f"{Q}.input_scale", None, "missing"),
         ("modelopt", f"{Q}.input_scale", torch.zeros(()), "holds 0"),
         ("modelopt", f"{Q}.input_scale", torch.ones(64), "one static scale"),
