@@ -14,7 +14,7 @@ _WEIGHTS = {
     steps.cast_to_integer: 1, steps.bitcast: 1, steps.extreme: 2, steps.total: 2, steps.normalize: 2,
     steps.against_own_extreme: 2, steps.quantize: 3, steps.move: 9, steps.halves: 1, steps.join: 2, steps.index: 1,
     steps.write: 2, steps.fallback: 1, products.plain: 3, products.scaled: 4, products.dequantized: 3,
-    products.gated: 1,
+    products.gated: 1, steps.quantize_group: 1, steps.sibling: 1,
 }  # fmt: skip
 KINDS = [kind for kind, weight in _WEIGHTS.items() for _ in range(weight)]
 
@@ -40,7 +40,7 @@ def generate(rng, device="cpu", most_steps=6, most_elements=4096, kinds=KINDS):
             break
     read = {name for line in p.lines.values() if not isinstance(line, Input) for name in line.operands}
     kept = [name for name in p.lines if name in results[-1:] or name not in read or p.one_in(10)]
-    return Program(p.lines, tuple(kept), p.pick(None, None, False))
+    return Program(p.lines, tuple(kept), {"dynamic": p.pick(None, None, False), "frozen": p.one_in(4)})
 
 
 def programs(**options):

@@ -119,7 +119,7 @@ def _bounds(step, value, operands):
 class Program(NamedTuple):
     lines: dict[str, Input | Step]
     results: tuple[str, ...]
-    dynamic: bool | None
+    options: dict
 
     @property
     def inputs(self):
@@ -155,5 +155,5 @@ class Program(NamedTuple):
 
     def __repr__(self):
         made = [f"{name} = Input{tuple(line)}.make(device)" for name, line in self.inputs.items()]
-        call = f"fp8ir.compile(fn, backend, dynamic={self.dynamic})({', '.join(self.inputs)})"
+        call = f"fp8ir.compile(fn, backend, **{self.options})({', '.join(self.inputs)})"
         return "\n".join(["", self.source, *made, call])

@@ -20,12 +20,12 @@ OTHER_COUNTS = (1, 2, 7, 16, 40, 129)
 def check(program, names, device="cpu"):
     """The first backend compiles the function. The others take its trace, by way of the text form."""
     expected = program.expected(device)
-    fast = fp8ir.compile(program.function(), backend=names[0], dynamic=program.dynamic)
+    fast = fp8ir.compile(program.function(), backend=names[0], **program.options)
     _check_call(names[0], fast, program, expected, device)
     executable, sizes, _ = fast.sized(*program.arguments(device))
     graph = _round_trip(executable.graph)
     for name in names[1:]:
-        _check_call(name, fp8ir.compile(graph, backend=name), program, expected, device)
+        _check_call(name, fp8ir.compile(graph, name, frozen=program.options["frozen"]), program, expected, device)
     if device == "cpu":
         _check_passes(graph, sizes, program, expected)
     _check_another_count(names[0], fast, program, device)
@@ -50,7 +50,7 @@ def _check_passes(graph, sizes, program, expected):
 def _check_another_count(name, fast, program, device):
     """A trace and a plan serve the token counts that they claim to."""
     shape = next(iter(program.inputs.values())).shape
-    if program.dynamic is None and len(shape) > 1:
+    if program.options["dynamic"] is None and len(shape) > 1:
         count = OTHER_COUNTS[sum(shape) % len(OTHER_COUNTS)]
         with suppress(Undecided):
             other = program.resized(shape[0], count)
@@ -71,6 +71,8 @@ def _check_call(name, fast, program, expected, device):
         results = fast(*arguments)
     results = [results] if isinstance(results, torch.Tensor) else results
     _assert_allowed(name, [*results, *arguments], expected)
+    for number, (got, want) in enumerate(zip(results, expected, strict=False)):
+        assert not want.value.is_contiguous() or got.is_contiguous(), f"{name}: result {number} is not row-major"
 
 
 def _assert_allowed(name, tensors, expected):

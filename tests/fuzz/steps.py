@@ -107,7 +107,8 @@ def extreme(p, x):
     x, keep = p.number(x), f"keepdim={not p.one_in(3)}"
     code = p.pick(
         f"amax({_axes(p, x)}, {keep})", f"abs().amax({_axes(p, x)}, {keep})", f"amin({_axes(p, x)}, {keep})",
-        f"max({p.axis(x)}, {keep}).values", "min()", f"any({p.axis(x)}, {keep})", f"all({p.axis(x)}, {keep})",
+        f"max({p.axis(x)}, {keep}).values", f"aminmax(dim={p.axis(x)}).min", "min()",
+        f"any({p.axis(x)}, {keep})", f"all({p.axis(x)}, {keep})",
     )  # fmt: skip
     return p.step("{0}." + code, x, keeps_zero_signs=False)
 
@@ -131,12 +132,15 @@ def normalize(p, x):
         "F.rms_norm({0}, {0}.shape[-1:], eps=0.5)", "F.layer_norm({0}, {0}.shape[-1:], eps=0.5)",
         "F.rms_norm({0}, {0}.shape[-1:], {1}, 0.5)", "F.layer_norm({0}, {0}.shape[-1:], {1}, {1}, 0.5)",
         f"{{0}}.softmax({axis})", f"{{0}}.log_softmax({axis})", f"{{0}}.var({axis})", f"{{0}}.norm(dim={axis})",
+        f"{{0}}.std({axis}, correction=0)", f"{{0}}.logsumexp({axis})", f"F.glu({{0}}, {axis})",
     )  # fmt: skip
     operands = [x, *([p.input(p[x].shape[-1:], p[x].dtype, "small")] if "{1}" in code else [])]
 
     def slack(ideal, x, *_):
         return 32 * (ideal.abs() + 1) * (1 + magnitude(x).max()) if x.numel() else 1
 
+    if "logsumexp" in code:  # which rounds after each of its steps
+        operands = [p.step("{0}.float()", x)]
     return p.step(code, *operands, slack=slack, only_if=lambda x, *_: is_moderate(x, limit=100))
 
 
@@ -160,9 +164,38 @@ def quantize(p, x):
     return p.step(f"ops.dequantize({{0}}, {{1}}, {block!r}, {p.pick(*FLOATS)})", codes, scale) if p.one_in(3) else codes
 
 
+def quantize_group(p, x):
+    """Several tensors, each with its own scale, as a list or packed."""
+    x, to = p.real(x), p.pick(*CODES)
+    if p.one_in(2):
+        other = p.input(p.shape(p.pick(1, 2)), p[x].dtype)
+        return p.step(f"ops.grouped_quantize([{{0}}, {{1}}, {{0}}], {to}, packed=True)[{p.pick(0, 0, 1)}]", x, other)
+    ends = p.step("{0}.abs().cumsum(0)", p.input([p.pick(2, 1, 5)], torch.int64, "small"))
+    codes, scales = (p.step(f"ops.grouped_quantize({{0}}, {to}, ends={{1}})[{i}]", x, ends) for i in (0, 1))
+    return p.step(f"ops.grouped_dequantize({{0}}, {{1}}, {p.pick(*FLOATS)}, ends={{2}})", codes, scales, ends)
+
+
+def sibling(p, _):
+    """Work on another argument, which may share a launch."""
+    return cast(p, p.input(p.shape(p.pick(2, 1, 3))))
+
+
 def _part(p, x, axis):
     size = p[x].shape[axis]
-    part = p.pick("1:", ":-1", "::2", "1::3", f"{size // 2}:", f":{size // 2}", "-2:", ":32", "32:", "0", "-1")
+    part = p.pick(
+        "1:",
+        ":-1",
+        "::2",
+        "1::3",
+        f"{size // 2}:",
+        f":{size // 2}",
+        "-2:",
+        ":32",
+        "32:",
+        "0",
+        "-1",
+        f"{{0}}.shape[{axis}] // 2:",
+    )
     return "{0}[" + ":, " * (axis % p[x].dim()) + part + "]"
 
 
@@ -177,6 +210,7 @@ def move(p, x):
         "{0}.expand(2, *{0}.shape)", f"{{0}}.repeat_interleave({p.pick(2, 3, 32)}, {axis})", "{0}.repeat(2, 1, 2)",
         f"{{0}}.chunk({p.pick(2, 3)}, {axis})[-1]", f"{{0}}.split(3, {axis})[0]", f"{{0}}.unbind({axis})[-1]",
         f"F.pad({{0}}, ({p.pick(0, 1, 32, -1)}, {p.pick(3, 0, 32, -1)}))", "F.pad({0}, (0, 0, 1, 2))",
+        "F.pad({0}, (0, 0, 0, -{0}.shape[-2] % 16))", "{0}[..., :1].expand_as({0})",
     )  # fmt: skip
     return p.step(code, x)
 
