@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fp8ir.frontend.tensors import PLAIN_TENSORS
 from fp8ir.ir import Fp8irError
 from fp8ir.models import parallel
+from fp8ir.models.checkpoints.guard import guard_save_pretrained
 from fp8ir.models.experts import Fp8Experts, Fp8GroupedLinear
 from fp8ir.models.kinds import has_k_first, is_experts, weight_names
 from fp8ir.models.linear import Fp8Linear
@@ -137,6 +138,8 @@ def _store_in_fp8(
             _convert(layer, plans[layer])
             if layer in read:
                 expose(layer, dtype)
+            if layer is order[0]:
+                guard_save_pretrained(model)
 
 
 def _scheme(layer: nn.Module, part: str, recipe: Recipe, weight_only: bool) -> Scheme:

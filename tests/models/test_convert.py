@@ -259,6 +259,26 @@ def test_an_interrupt_waits_for_the_last_layer(monkeypatch):
     assert converted_names(model) == {"0", "2"}
 
 
+def test_save_pretrained_does_not_write_codes_as_values(tmp_path):
+    model = fp8ir.quantize_model(tiny.model("llama"), training=True)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(Fp8irError, match=r"fp8ir\.save_model"):
+        fp8ir.quantize_model(model).save_pretrained(tmp_path)
+
+
+def test_running_out_of_memory_leaves_the_model_whole(monkeypatch):
+    def scarce(weight, *rest):
+        if weight.numel() > 1000:
+            raise torch.OutOfMemoryError
+        return weights.weight_codes(weight, *rest)
+
+    monkeypatch.setattr(convert, "weight_codes", scarce)
+    before = snapshot(model := nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 200)))
+    with pytest.raises(torch.OutOfMemoryError):
+        fp8ir.quantize_model(model)
+    assert snapshot(model) == before
+
+
 def test_conversion_needs_no_extra_and_what_does_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert converted_names(fp8ir.quantize_model(mlp())) == {"0", "2"}
