@@ -11,7 +11,7 @@ from fp8ir.ir.types import ALIGNED
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["build", "lower", "ptx", "runs_on", "source", "target", "target_for"]
+__all__ = ["build", "lower", "prepare", "ptx", "runs_on", "source", "target", "target_for"]
 
 PIPELINE = ("canonicalize", "fold-scales", "layouts", "fuse", "plan-buffers")
 ARCHITECTURES = ((8, 0), (8, 6), (8, 7), (8, 9), HOPPER, (10, 0), (10, 3), (11, 0), (12, 0), (12, 1))
@@ -55,6 +55,14 @@ def _obstacle(device: "torch.device") -> str:
             f'needs a driver for CUDA {LEAST_DRIVER}, not {driver.major_version()}. Update it, or use backend "torch".'
         )
     return ""
+
+
+def prepare(device: "torch.device") -> None:
+    """Say that a plan for this device will be built soon, so that a cold compiler can start while the caller traces."""
+    if runs_on(device):
+        from fp8ir.backends.cuda import cache
+
+        cache.start_workers()
 
 
 def build(graph: Graph, target: Target, device: "torch.device") -> Program:

@@ -1,11 +1,11 @@
-"""Built kernels on disk. A hit imports neither Numba nor the compiler's libraries."""
+"""Built kernels on disk. A hit starts no compiler."""
 
-import base64
 import contextlib
 import hashlib
-import json
 import os
+import threading
 from collections.abc import Iterable
+from concurrent.futures import as_completed
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,36 +13,39 @@ from pathlib import Path
 from cuda import pathfinder
 
 from fp8ir import disk_cache
+from fp8ir.backends.cuda import workers
 from fp8ir.backends.cuda.kernel import Binary, Source
 
-MOST_WORKERS = 8
 COMPILER_FILES = (
-    *("backends/cuda/config.py", "backends/cuda/kernel.py", "ir/dtype.py", "ir/target.py"),
+    *("backends/cuda/config.py", "backends/cuda/kernel.py", "backends/cuda/workers.py", "ir/dtype.py", "ir/target.py"),
     *("backends/cuda/device/**/*.py", "backends/cuda/skeletons/**/*.py"),
 )
 """The part of fp8ir that turns a source into code."""
 _TOOLCHAIN = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc")
+_pool, _pool_lock = cache(workers.Pool), threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child has neither the threads nor the processes
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def binaries(sources: Iterable[Source]) -> dict[Source, Binary]:
     """From the cache, or else built, side by side, and cached."""
-    cached = {source: _read(source) for source in sources}
-    found = {source: binary for source, binary in cached.items() if binary}
-    if missing := [source for source in cached if source not in found]:
-        import joblib
+    found = {source: disk_cache.read(_key(source)) for source in sources}
+    if missing := [source for source, packed in found.items() if packed is None]:
+        longest_first = sorted(missing, key=lambda source: -len(source.text))
+        with _pool_lock:
+            building = {_pool().submit(source): source for source in longest_first}
+        for future in as_completed(building):
+            found[building[future]] = packed = future.result()
+            disk_cache.write(_key(building[future]), packed)
+        disk_cache.write(_compiler(), b"")
+    return {source: workers.unpack(packed) for source, packed in found.items() if packed}
 
-        workers = min(MOST_WORKERS, joblib.cpu_count()) if len(missing) > 1 else 1
-        built = joblib.Parallel(workers, "loky", return_as="generator")(map(joblib.delayed(_build), missing))
-        for source, binary in zip(missing, built, strict=True):
-            found[source] = binary
-            _write(source, binary)
-    return found
 
-
-def _build(source: Source) -> Binary:
-    from fp8ir.backends.cuda.device.build import build
-
-    return build(source)
+def start_workers() -> None:
+    """If this compiler has never cached a kernel, the next ones must be built: get ready, without waiting."""
+    if disk_cache.read(_compiler()) is None:
+        with _pool_lock:
+            _pool().start(_pool().size // 2)
 
 
 @cache
@@ -56,21 +59,8 @@ def _compiler() -> str:
             digest.update(f"{name} {metadata.version(name)}".encode())
     if ptxas := pathfinder.find_nvidia_binary_utility("ptxas"):  # a toolkit that is no package has no version to read
         digest.update(f"ptxas {os.path.getsize(ptxas)}".encode())
-    digest.update(ascii(sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))).encode())
     return digest.hexdigest()
 
 
 def _key(source: Source) -> str:
     return f"{_compiler()} {source!r}"
-
-
-def _read(source: Source) -> Binary | None:
-    if (entry := disk_cache.read(_key(source))) is None:
-        return None
-    ptx, cubin, report = json.loads(entry)
-    return Binary(ptx, base64.b64decode(cubin), report)
-
-
-def _write(source: Source, binary: Binary) -> None:
-    entry = json.dumps([binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
-    disk_cache.write(_key(source), entry.encode())

@@ -14,7 +14,6 @@ import numpy as np
 from cuda import pathfinder
 from numba import cuda
 from numba.cuda import dispatcher, types
-from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from fp8ir.backends.cuda.device.memory import SHARED_SYMBOL
 from fp8ir.backends.cuda.device.pipeline import MAPS_SYMBOL
@@ -22,6 +21,12 @@ from fp8ir.backends.cuda.device.scalar import architecture
 from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES, Binary, Source
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.target import HOPPER
+
+
+def prepare() -> None:
+    """Do now what Numba would do during its first build."""
+    with _without_a_device(HOPPER):
+        cuda.compile(lambda: None, types.void(), device=False, cc=HOPPER, abi="numba")
 
 
 def build(source: Source) -> Binary:
@@ -43,7 +48,6 @@ def _without_a_device(capability: tuple[Any, ...]) -> Iterator[None]:
     """numba-cuda asks the current device what to compile helpers for, and reads a name that NumPy 2.5 removed."""
     device = SimpleNamespace(compute_capability=capability)
     with (
-        global_compiler_lock,  # so that no other thread compiles with the stand-ins, or puts one back for good
         mock.patch.object(dispatcher, "get_current_device", lambda: device),
         mock.patch.object(np, "row_stack", getattr(np, "row_stack", np.vstack), create=True),
     ):
