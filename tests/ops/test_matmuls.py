@@ -163,3 +163,12 @@ def test_a_batched_products_batch_and_rows_are_symbolic():
 
     graph = fp8ir.trace(fn, *scaled((3, 5, 40), "row"), *scaled((3, 16, 40), "row"), strict=True)
     assert graph.results[0].type.brief == "f32[b,s,16]"
+
+
+def test_dynamo_traces_a_quantized_product_whole():
+    def product(x, w):
+        (a, scale_a), (b, scale_b) = ops.quantize(x, (1, 32)), ops.quantize(w, "column")
+        return ops.scaled_matmul(a, b, scale_a, scale_b, (1, 32), "column")
+
+    x, w = torch.randn(3, 5, 72), torch.randn(72, 24)
+    assert torch.equal(torch.compile(product, backend="eager", fullgraph=True, dynamic=True)(x, w), product(x, w))
