@@ -14,7 +14,7 @@ import torch
 import fp8ir
 from fp8ir.cli import tensors
 from fp8ir.cli.options import check_size_names
-from fp8ir.cli.targets import WrittenCall, read_bytes, symbols_of
+from fp8ir.cli.targets import WrittenCall, has_suffix, read_bytes, symbols_of
 from fp8ir.frontend.state import Snapshot
 from fp8ir.frontend.structure import flatten, unflatten
 from fp8ir.frontend.tensors import sizes_of
@@ -127,7 +127,7 @@ def _load(target: str, has_inputs: bool) -> tuple[Callable[..., Any], list[Any] 
 
 
 def _find(target: str) -> object:
-    path, _, name = (target, "", "") if target.endswith(".py") else target.rpartition(":")
+    path, _, name = (target, "", "") if has_suffix(target, ".py") else target.rpartition(":")
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = path
     code = compile(read_bytes(path), path, "exec", dont_inherit=True)

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 def is_python(target: str) -> bool:
-    return target.endswith(".py") or target.rpartition(":")[0].endswith(".py")
+    return has_suffix(target, ".py") or has_suffix(target.rpartition(":")[0], ".py")
+
+
+def has_suffix(path: str, suffix: str) -> bool:
+    return path.lower().endswith(suffix)
 
 
 def read_bytes(path: str, most: int | None = MOST_TEXT) -> bytes:
@@ -39,10 +43,12 @@ def read_graph(
     if input_types:
         raise Fp8irError(f"{name} declares the types of its own parameters. Leave --input out, or use --size.")
     try:
-        text = read_bytes(path, MOST_MLIR if path.endswith(".mlir") or path == "-" else MOST_TEXT).decode("utf-8-sig")
+        text = read_bytes(path, MOST_MLIR if has_suffix(path, ".mlir") or path == "-" else MOST_TEXT).decode(
+            "utf-8-sig"
+        )
     except UnicodeDecodeError:
         raise Fp8irError(f"{name}: this is not UTF-8 text. Give a .fp8ir or .mlir file, or file.py:name.") from None
-    if path.endswith(".mlir") or (path == "-" and re.search(r"(?m)^\s*func\.func\b", text)):
+    if has_suffix(path, ".mlir") or (path == "-" and re.search(r"(?m)^\s*func\.func\b", text)):
         from fp8ir.frontend.mlir import import_mlir  # imports torch
 
         return import_mlir(text, name, strict)

@@ -124,3 +124,8 @@ def test_the_parsers_cache_may_be_damaged_or_unwritable(monkeypatch):
     assert dumped("cache") == first
     tables.write_bytes(tables.read_bytes()[:200])
     assert dumped("cache") == dumped("model.py/not a folder") == first
+
+
+def test_a_python_file_with_its_suffix_in_capitals(cli):
+    Path("model.py").rename("MODEL.PY")
+    assert "func @double" in cli("dump MODEL.PY:double --input f32[4]")

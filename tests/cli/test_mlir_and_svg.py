@@ -18,6 +18,8 @@ func.func @weights(%x: !T) -> !T {
 def test_a_module_is_a_target_and_runs_with_its_own_weights(cli):
     Path("m.mlir").write_text(MODULE)
     assert "func @weights(%arg0: f32[m,2]{1,0}, %constant0: f32[2]{0})" in cli("dump m.mlir")
+    Path("UPPER.MLIR").write_text(MODULE)
+    assert "func @weights" in cli("dump UPPER.MLIR")
     assert 'loc("<stdin>":5)' in cli("dump -", MODULE)
     summary = cli("run m.mlir --backend mlir --device cpu --size m=7").splitlines()[1]
     assert summary.split() == ["result0", "f32[7,2]", "3", "5", "4", "0"]

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import fp8ir
 from fp8ir.backends import cuda
 from fp8ir.backends.numpy import interpret
+from fp8ir.cli import app
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.limits import MOST_AXES, MOST_BRACKETS, MOST_NESTING, MOST_TEXT
 from fp8ir.passes import run_passes
@@ -71,6 +73,12 @@ def test_too_much_is_refused_at_its_line(name, tmp_path):
     (path := tmp_path / "big.fp8ir").write_text(text)
     run = capped("dump", path)
     assert run.returncode == 1 and message in run.stderr and f"{path}:" in run.stderr, run.stderr[-500:]
+
+
+def test_a_tensor_that_memory_cannot_hold_is_an_error(tmp_path):
+    (path := tmp_path / "big.fp8ir").write_text(function("%1 = neg %0", params=f"%0: f32[{2**50}]"))
+    result = CliRunner().invoke(app, ["run", str(path), "--device", "cpu"], catch_exceptions=False)
+    assert result.exit_code == 1 and "allocate" in result.stderr
 
 
 def test_a_file_is_not_read_past_the_limit(tmp_path):

@@ -24,42 +24,11 @@ from fp8ir.ir import (
     symbol,
 )
 from fp8ir.ir.printer import format_graph
+from fp8ir.ir.syntax import VERSION
 
-# Users store text like this. It must open for ever: add to it, and never edit it.
-VERSION_1 = r"""version 1
-func @block(%x: bf16[m,64]{1,0}, %g: bf16[64]{0,align=2}, %w: e4m3[64,32]{strides=[48,1]}, %"w scale": f32[1,32]{1,0}) {
-  %0 = norm %x, beta = %g {kind = layer, eps = 1e-06} : f32[m,64]{1,0} loc("C:\\my \"model\".py":41)
-  %1, %2 = quantize %0 {block = [1, all], floor = 0, reciprocal = true} : e5m2[m,64]{1,0}, f32[m,1]{1,0}
-  %3 = relayout %w : e4m3[64,32]{0,1}
-  %4 = fusion %1, %3, %"w scale" {skeleton = gemm, refused = ["a // b"], buffers = [0]} : f32[m,32]{1,0}
-    func @gemm(%a: e5m2[m,64]{1,0}, %b: e4m3[64,32]{0,1}, %s: f32[1,32]{1,0}) {
-      %5 = matmul %a, %b, scale_b = %s {block_b = [all, 1], accumulate = fast, split_k = 2} : f32[m,32]{1,0}
-      return %5
-    }
-  %6 = scale %4, %2 {block = [1, all]} : f32[m,32]{1,0}
-  %7 = reduce %6 {kind = max, block = [1, 16]} : f32[m,2]{1,0}
-  %8 = expand %7 {block = [1, 32]} : f32[m,64]{1,0}
-  %9 = bias %8, %g : f32[m,64]{1,0}
-  %10 = constant {value = -inf} : f32[]
-  %11 = max %9, %10 : bf16[m,64]{1,0}
-  %12 = opaque {target = "aten.rand.default", args = [[m]], kwargs = [["device", device("cpu")]], effect = true} : f32[m]{0}
-  %13 = broadcast %12 : f32[2,m]{strides=[0,1]}
-  %14 = transpose %13 {permutation = [1, 0]} : f32[m,2]{strides=[1,0]}
-  %15 = concat %14, %7 {axis = 0} : f32[2*m,2]{1,0}
-  %16 = reshape %15 : f32[4*m]{0}
-  %17 = slice %16 {axis = 0, start = 1, size = (m // 2), step = 2} : f32[(m // 2)]{strides=[2],align=4}
-  %18 = cast %17 {overflow = saturate} : e4m3[(m // 2)]{0}
-  opaque %18 {target = "my.log.default", args = [$0, none, f16], kwargs = [], effect = true}
-  return %11 into %x, %18
-}"""  # noqa: E501
-VERSION_1_INDEXING = """version 1
-func @groups(%a: e4m3[m,32]{1,0}, %b: e4m3[4,32,16]{2,1,0}, %ends: i32[4]{0}, %codes: u8[m]{0}) {
-  %0 = matmul %a, %b, ends = %ends : f32[m,16]{1,0}
-  %1 = bitcast %codes : e8m0[m]{0}
-  %2 = iota {size = 3} : i64[3]{0}
-  %3 = gather %1, %2 : e8m0[3]{0}
-  return %0, %3
-}"""
+STORED = Path(__file__).with_name("stored")
+"""Users store files like these. They must open for ever: add to them, and never edit one."""
+VERSION_1, VERSION_1_INDEXING = (path.read_text().rstrip() for path in sorted(STORED.glob("version1*.fp8ir")))
 
 SMALL = "func @f(%x: f32[m,8]) {\n  %y = neg %x\n  return %y\n}"
 
@@ -80,6 +49,12 @@ def test_version_1_opens_and_prints_as_it_was_stored():
     assert {node.mnemonic for node in (*graph.nodes, *indexing.nodes)} == set(OPS)
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_stored_file_of_each_version_opens(version):
+    text = (STORED / f"version{version}.fp8ir").read_text()
+    assert text.startswith(f"version {version}\n") and reread(parse(text)).results
+
+
 def test_a_later_version_is_refused_before_its_syntax_is_read():
     with pytest.raises(Fp8irError, match=r"new.fp8ir:1: this text is version 2.*Upgrade fp8ir"):
         parse("version 2\n~ what comes next ~", "new.fp8ir")
@@ -91,13 +66,14 @@ def test_a_later_version_is_refused_before_its_syntax_is_read():
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n  ", "\n\xa0\xa0"),
         lambda text: "\n\n" + text.replace("\n", "\n \t\n") + "\n\n",
         lambda text: "// first\n" + text.replace("\n", " // a comment\n") + " // last",
         lambda text: text.replace("\n", " # a comment\n"),
         lambda text: text.replace(", %g:", ",  // more\n %g:").replace("layer, ", "layer,\n"),
         lambda text: text.removeprefix("version 1\n").replace("(m // 2)", "m//2"),
     ],
-    ids=["crlf", "cr", "bom", "blank lines", "slashes", "hashes", "wrapped", "by hand"],
+    ids=["crlf", "cr", "bom", "from a web page", "blank lines", "slashes", "hashes", "wrapped", "by hand"],
 )
 def test_other_ways_to_save_it(change):
     assert str(parse(change(VERSION_1))) == VERSION_1
