@@ -96,7 +96,8 @@ def cast_to_integer(p, x):
 
 def bitcast(p, x):
     to = p.pick(*(dtype for dtype in (*FLOATS, *CODES, E8M0, *INTEGERS[:-1]) if dtype.itemsize == p[x].itemsize))
-    return p.step(f"{{0}}.view({to})", x, only_if=lambda x: not x.isnan().any(), reads_zero_signs=True)
+    copy = ".clone()" * (p[x].dtype is torch.bool)  # or a write could leave bytes that are neither true nor false
+    return p.step(f"{{0}}.view({to}){copy}", x, only_if=lambda x: not x.isnan().any(), reads_zero_signs=True)
 
 
 def _axes(p, x):
