@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fp8ir
+from fp8ir.dynamo import Backend
 from fp8ir.models.scheme import RECIPES
 from tests.models import tiny
 
@@ -53,10 +54,15 @@ def tensor_parallel(mesh):
             assert agreement(model, reference, torch.randn(2, 9, 72)) > least, (recipe, options)
 
 
-def tensor_parallel_compiled(mesh):
-    model, x = split(mlp("blockwise"), mesh), torch.randn(9, 72)
+def compiled(mesh):
+    model, x, backend = split(mlp("blockwise"), mesh), torch.randn(9, 72), Backend()
     with torch.no_grad():
-        assert tiny.snr(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)) > 60
+        assert tiny.snr(torch.compile(model, backend=backend, fullgraph=True)(x), model(x)) > 60
+    assert sum(node.mnemonic == "matmul" for graph in backend.traces for node in graph.nodes) == 2
+    for shard in split, lambda model, mesh: fully_shard(model, mesh=mesh):
+        model, reference = (shard(mlp("rowwise", training=True), mesh) for _ in range(2))
+        assert agreement(torch.compile(model, backend=(backend := Backend())), reference, x) > 60
+        assert sum(node.mnemonic == "matmul" for graph in backend.traces for node in graph.nodes) >= 6
 
 
 def sharded_data_parallel(mesh):
@@ -93,7 +99,7 @@ def converted_after_sharding(mesh):
         fp8ir.quantize_model(fully_shard(mlp(None), mesh=mesh))
 
 
-CHECKS = (tensor_parallel, tensor_parallel_compiled, sharded_data_parallel, whole_models, converted_after_sharding)
+CHECKS = (tensor_parallel, compiled, sharded_data_parallel, whole_models, converted_after_sharding)
 
 if __name__ == "__main__":
     rank, store = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2)
