@@ -5,6 +5,7 @@ from functools import partial
 from fp8ir.ir import ALL, Graph, Node, Reduce, Reduction, Target, cast, rewrite
 from fp8ir.ir.indexing import Folding
 from fp8ir.passes.canonicalize import expand_composite
+from fp8ir.passes.fuse.library import lift_library_scales
 from fp8ir.passes.fuse.outline import outline
 from fp8ir.passes.fuse.regions import partition
 from fp8ir.passes.fuse.schedule import fuse_prologue, share_left_operands
@@ -17,6 +18,7 @@ ROW_PART, COLUMN_PART = 8192, 64
 
 def fuse(graph: Graph, target: Target) -> Graph:
     graph = rewrite(graph, [expand_composite, skip_empty_operands, partial(split_reduction, target)])
+    graph = lift_library_scales(graph, target)
     parts = partition(graph, target)
     share_left_operands(parts, target)
     for region in parts.regions:
