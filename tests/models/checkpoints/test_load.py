@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8ir
 from fp8ir import ops
+from fp8ir.dynamo import backend
 from fp8ir.models import Fp8Linear
 from tests.models import tiny
 from tests.models.checkpoints import published
@@ -243,3 +244,14 @@ def test_a_format_runs_on_the_gpu_as_on_the_cpu(tmp_path, name, form):
     publish(published.model(name), tmp_path, form)
     on_cpu, on_gpu = (fp8ir.load_model(tmp_path, device=device) for device in ("cpu", "cuda"))
     assert tiny.snr(tiny.logits(on_gpu), tiny.logits(on_cpu)) > 30
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("llama", "fbgemm"), ("llama", "e8m0"), ("qwen3_moe", "modelopt"), ("qwen3_moe_wide", "deepseek")],
+)
+def test_a_loaded_model_compiles(tmp_path, device, name, form):
+    publish(published.model(name), tmp_path, form)
+    model = fp8ir.load_model(tmp_path, device=device)
+    torch.compiler.reset()
+    assert tiny.snr(tiny.logits(torch.compile(model, backend=backend)), tiny.logits(model)) > 30
