@@ -1,13 +1,15 @@
-"""The figures that need no GPU: `fp8ir dump`, how its time grows with the graph, and the numpy backend."""
+"""The figures that need no GPU: `fp8ir dump`, how its time grows with the graph, and two backends on the CPU."""
 
 import argparse
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -76,8 +78,28 @@ def show_numpy(m=1024, k=4096, n=4096):
     print(f"numpy backend, {m}x{k}x{n} linear: {ours:.2f} s, {ours / theirs:.1f} times np.matmul's {theirs:.2f} s")
 
 
+def show_torch(n=4096):
+    import fp8ir
+    from benchmarks.workloads import quantize, randn, rms_norm
+
+    def fn(x, gamma):
+        return quantize(rms_norm(x, gamma))
+
+    fast = fp8ir.compile(fn, backend="torch")
+    for m in 1, 16, 512, 4096:
+        args = randn("cpu", m, n), randn("cpu", n)
+        turns = [[timeit.timeit(partial(call, *args), number=1) for call in (fast, fn)] for _ in range(15)]
+        ours, eager = map(statistics.median, zip(*turns, strict=True))
+        print(f"torch backend, {m}x{n} norm with quantize: {ours * 1e6:,.0f} us, {ours / eager:.2f} times eager's")
+
+
 def main():
-    figures = {"dump": show_dump, "scaling": lambda: show_scaling(options.nodes), "numpy": show_numpy}
+    figures = {
+        "dump": show_dump,
+        "scaling": lambda: show_scaling(options.nodes),
+        "numpy": show_numpy,
+        "torch": show_torch,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=list(figures), choices=figures)
     parser.add_argument("--nodes", type=int, default=100_000, help="of the largest graph")

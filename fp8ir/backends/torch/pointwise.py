@@ -109,7 +109,7 @@ def _tensors(writer: Writer, operands: list[Node], dtype: DType) -> list[str]:
     for x in operands:
         if (number := literal(x)) is not None:
             texts.append(_scalar(format_number(number), dtype))
-        elif x is leader or x.dtype.is_fp8 or x.dtype is DType.i1 or not writer.on_gpu:
+        elif x is leader or x.dtype.is_fp8 or x.dtype is DType.i1 or not writer.on_gpu or writer.is_converted(x, dtype):
             texts.append(writer.name_as(x, dtype))
         else:
             texts.append(writer.name(x))

@@ -7,7 +7,7 @@ from fp8ir.backends.torch.writer import Code, Writer, format_dtype
 from fp8ir.ir import ALL, Accumulate, Block, Broadcast, Constant, DType, Expand, Layout, Matmul, Node, Shape, Size
 from fp8ir.ir.size import ceil_div
 from fp8ir.ir.target import ADA, HOPPER
-from fp8ir.ir.types import block_grid
+from fp8ir.ir.types import ALIGNED, block_grid
 
 _FORMAT_PAIRS = {(DType.e4m3, DType.e4m3), (DType.e4m3, DType.e5m2), (DType.e5m2, DType.e4m3)}
 _MULTIPLE, _BLOCK = 16, 128
@@ -41,10 +41,10 @@ def _by_tensor_or_rows(writer: Writer, node: Matmul, result: DType, bias: Node |
     m, k, n = _padded(node, 1, _MULTIPLE, _MULTIPLE)
     arguments = _operands(writer, node, m, k, n)
     if _has_tensor_scales(node):
-        arguments += [_laid_out(writer, s or Broadcast(Constant(1.0), (1, 1)), (1, 1)) for s in _scales(node)]
+        arguments += [_vector(writer, s or Broadcast(Constant(1.0), (1, 1)), (1, 1)) for s in _scales(node)]
     else:
         rows, columns = _regridded(node, (1, ALL), (ALL, 1))
-        arguments += [_laid_out(writer, rows, (m, 1)), _laid_out(writer, columns, (1, n))]
+        arguments += [_laid_out(writer, rows, (m, 1)), _vector(writer, columns, (1, n))]
     arguments += [f"bias={_laid_out(writer, bias, (n,))}"] if bias else []
     arguments += [f"out_dtype={format_dtype(result)}"] + ["use_fast_accum=True"] * (node.accumulate is Accumulate.FAST)
     return Code(_call(writer, node, "torch._scaled_mm", arguments, m, n), "torch._scaled_mm")
@@ -110,8 +110,20 @@ def _regridded(node: Matmul, *wanted: Block) -> list[Node]:
 
 
 def _laid_out(writer: Writer, x: Node, shape: Shape, order: tuple[int, ...] | None = None) -> str:
+    """What is known to be right costs no look at run time. The stride of an axis of one element is never known."""
     strides = Layout.dense(shape, order).strides
+    known = all(isinstance(size, int) and size > 1 for size in shape)
+    if known and (x.shape, x.type.strides) == (shape, strides) and x.type.layout.align >= ALIGNED:
+        return writer.name(x)
     return f"runtime.laid_out({writer.name(x)}, {writer.sizes(shape)}, {writer.sizes(strides)})"
+
+
+def _vector(writer: Writer, x: Node, shape: Shape) -> str:
+    """Of scales by tensor or by column, PyTorch asks only that they be contiguous."""
+    contiguous = all(size == 1 or stride == 1 for size, stride in zip(x.shape, x.type.strides, strict=True))
+    if x.shape == shape and contiguous and x.type.layout.align >= ALIGNED:
+        return writer.name(x)
+    return _laid_out(writer, x, shape)
 
 
 def _call(writer: Writer, node: Matmul, function: str, arguments: list[str], m: Size, n: Size) -> str:

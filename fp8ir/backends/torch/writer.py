@@ -75,6 +75,7 @@ class Writer:
         self._casts: dict[tuple[Node, DType], Node] = {
             (node.x, node.to): node for node in graph.nodes if isinstance(node, Cast) and node.x.dtype is not node.to
         }
+        self._converted: set[tuple[Node, DType]] = set()
         self._statements: list[_Statement] = []
         self._symbols: dict[str, Size] = {}
         self._globals: list[str] = []
@@ -90,7 +91,12 @@ class Writer:
 
     def name_as(self, node: Node, dtype: DType) -> str:
         """The variable that holds a node in another type. Its readers share one conversion."""
+        self._converted.add((node, dtype))
         return self.name(self._casts.setdefault((node, dtype), cast(node, dtype)))
+
+    def is_converted(self, node: Node, dtype: DType) -> bool:
+        """Whether an earlier reader has asked for `name_as`, so that another gets it for nothing."""
+        return (node, dtype) in self._converted
 
     def has_one_reader(self, node: Node) -> bool:
         return len(self.graph.users.get(node, ())) == 1 and node not in self._results

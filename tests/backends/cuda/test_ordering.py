@@ -1,5 +1,6 @@
 """Kernels start early and share buffers. Whatever runs beside them, each call sees what its stream wrote before it."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,6 +104,7 @@ def test_a_replayed_graph_reads_changed_inputs(program):
 def test_a_captured_graph_outlives_larger_calls_and_its_function(tokens):
     fast, (x, *weights) = fp8ir.compile(swiglu, strict=True), on("cuda", mlp_inputs(swiglu, (tokens,), 512, 1024))
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # an earlier graph that the collector freed during the capture would spoil it
     with torch.cuda.graph(graph):  # the very first call: tracing and loading happen in here too
         result = fast(x, *weights)
     fast(randn(3000, 512).cuda(), *weights)
