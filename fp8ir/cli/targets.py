@@ -1,5 +1,6 @@
 """Finding and reading what a command works on."""
 
+import io
 import re
 import sys
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fp8ir.cli.options import parse_sizes
 from fp8ir.frontend.text import parse
 from fp8ir.ir import Fp8irError, Graph, TensorType
-from fp8ir.ir.limits import MOST_MLIR, MOST_TEXT
+from fp8ir.ir.limits import MOST_MLIR, MOST_PIPED, MOST_TEXT
 from fp8ir.ir.size import symbols
 
 if TYPE_CHECKING:
@@ -24,15 +25,18 @@ def has_suffix(path: str, suffix: str) -> bool:
     return path.lower().endswith(suffix)
 
 
-def read_bytes(path: str, most: int | None = MOST_TEXT) -> bytes:
+def read_bytes(path: str, most: int = MOST_TEXT) -> bytes:
+    """A pipe has no size to ask for, so it is read until it passes the limit."""
+    content = io.BytesIO()
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
-            content = file.read(-1 if most is None else most + 1)
+            size = 0 if path == "-" else Path(path).stat().st_size
+            while max(size, content.tell()) <= most:
+                if not content.write(file.read(1 << 20)):
+                    return content.getvalue()
     except OSError as error:
         raise Fp8irError(f"{path}: cannot read it: {error.strerror}.") from None
-    if most is not None and len(content) > most:
-        raise Fp8irError(f"{path}: it is larger than the limit of {most >> 20:,} MiB. Split the program.")
-    return content
+    raise Fp8irError(f"{path}: it is larger than the limit of {most >> 20:,} MiB. Split the program.")
 
 
 def read_graph(
@@ -42,10 +46,9 @@ def read_graph(
     name = "<stdin>" if path == "-" else path
     if input_types:
         raise Fp8irError(f"{name} declares the types of its own parameters. Leave --input out, or use --size.")
+    most = MOST_MLIR if has_suffix(path, ".mlir") else MOST_PIPED if path == "-" else MOST_TEXT
     try:
-        text = read_bytes(path, MOST_MLIR if has_suffix(path, ".mlir") or path == "-" else MOST_TEXT).decode(
-            "utf-8-sig"
-        )
+        text = read_bytes(path, most).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Fp8irError(f"{name}: this is not UTF-8 text. Give a .fp8ir or .mlir file, or file.py:name.") from None
     if has_suffix(path, ".mlir") or (path == "-" and re.search(r"(?m)^\s*func\.func\b", text)):

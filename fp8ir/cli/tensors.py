@@ -12,6 +12,7 @@ from fp8ir.cli.output import show_table
 from fp8ir.cli.targets import read_bytes, symbols_of
 from fp8ir.frontend.tensors import TORCH_DTYPES, brief
 from fp8ir.ir import DType, Fp8irError, TensorType
+from fp8ir.ir.limits import MOST_BYTES
 from fp8ir.ir.size import evaluate
 from fp8ir.ir.types import ALIGNED
 
@@ -54,7 +55,7 @@ class TensorFile(NamedTuple):
     @staticmethod
     def read(path: Path, device: torch.device) -> "TensorFile":
         try:
-            tensors = safetensors.torch.load(read_bytes(str(path), most=None))
+            tensors = safetensors.torch.load(read_bytes(str(path), most=MOST_BYTES))
         except safetensors.SafetensorError as error:
             raise Fp8irError(f"{path}: {error}. Give a file that safetensors.torch.save_file wrote.") from None
         return TensorFile(path, {name: tensor.to(device) for name, tensor in tensors.items()})

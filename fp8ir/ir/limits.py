@@ -4,8 +4,11 @@ from fp8ir.ir.size import Call, Size, memoized, terms
 
 MOST_TEXT = 64 << 20
 """Characters of IR text: about half a million ops."""
-MOST_MLIR = 1 << 30
-"""Bytes of a module, which holds its weights."""
+MOST_MLIR = 8 << 30
+"""Bytes of a module, which holds its weights, and of those weights."""
+MOST_MLIR_BRACKETS = 500
+MOST_PIPED = 1 << 30
+"""Bytes of standard input, which may be either."""
 MOST_NESTING = 32
 """Of the divisions, remainders, mins and maxes in a size."""
 MOST_BRACKETS = 100

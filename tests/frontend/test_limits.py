@@ -85,6 +85,8 @@ def test_a_file_is_not_read_past_the_limit(tmp_path):
     (path := tmp_path / "big.fp8ir").touch()
     os.truncate(path, 8 << 30)  # sparse
     assert "larger than the limit of 64 MiB" in capped("dump", path).stderr
+    with path.open() as endless:
+        assert "larger than the limit of 1,024 MiB" in capped("dump", "-", stdin=endless).stderr
     with pytest.raises(Fp8irError, match="at most 67,108,864 characters"):
         fp8ir.parse(" " * (MOST_TEXT + 1))
 

@@ -152,6 +152,12 @@ BAD = {
     "m.mlir:2: this is not valid MLIR": function("%y = = "),
     "m.mlir:1: f32 is not a !torch.vtensor": function("%y = arith.negf %x : f32", "f32", "f32"),
     "m.mlir:1: what the module computes depends on its dynamic sizes": function(FIRST_EIGHT, DYNAMIC, DYNAMIC),
+    "m.mlir:2: brackets nest at most 500 deep": function("%y = torch.vtensor.literal(dense<" + "[" * 10**6),
+    "m.mlir:1: the module has 0 public": "module {" * 500 + "}" * 500,
+    "m.mlir:2: the literals take over": function(
+        f"%c = torch.vtensor.literal(dense<3.0> : tensor<{2**40}xf32>) : !torch.vtensor<[{2**40}],f32>\n"
+        "%y = torch.aten.neg %x : $T -> $T"
+    ),
     "m.mlir:1: the module has 0 public functions": "module {}",
     "m.mlir:1: ": "",
 }

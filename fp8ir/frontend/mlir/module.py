@@ -1,5 +1,6 @@
 """A parsed module of the torch dialect: its function's ops, arguments and literals, in PyTorch's terms."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from fp8ir.frontend.tensors import TORCH_DTYPES
 from fp8ir.ir import DType, Fp8irError, Location
+from fp8ir.ir.limits import MOST_MLIR, MOST_MLIR_BRACKETS
 from fp8ir.ir.mlir import ELEMENT_TYPES, bindings
 
 _DTYPES = {
@@ -36,6 +38,16 @@ def declared(mlir_type: Any) -> Declared | None:
     )
 
 
+def _check_nesting(text: str, file: str) -> None:
+    """MLIR's parser recurses, and ends the process when it runs out of stack."""
+    depth = 0
+    for token in re.finditer(r'"(?:[^"\\\n]++|\\.)*+"?|//.*|->|([<(\[{])|([>)\]}])', text):
+        depth = max(0, depth + bool(token[1]) - bool(token[2]))
+        if depth > MOST_MLIR_BRACKETS:
+            place = Location(file, text.count("\n", 0, token.start()) + 1)
+            raise Fp8irError(f"brackets nest at most {MOST_MLIR_BRACKETS:,} deep. {_HOW_TO_WRITE}", place)
+
+
 class TorchModule:
     def __init__(self, text: str, file: str) -> None:
         self._ir, self._file = bindings("ir"), file
@@ -49,6 +61,7 @@ class TorchModule:
         """The name of each value that is a parameter of the graph."""
         self.arguments = {name: self._declared(value, self.location) for value, name in self.names.items()}
         self.constants: dict[str, torch.Tensor] = {}
+        self._literal_bytes = 0
         self._read_ranges()
         self._read_literals()
         devices = {op.attributes["value"].value for op in self.ops if op.name == "torch.constant.device"}
@@ -71,6 +84,7 @@ class TorchModule:
         return Location(self._file, 1)
 
     def _parse(self, text: str) -> Any:
+        _check_nesting(text, self._file)
         context = self._ir.Context()
         context.enable_multithreading(False)
         bindings("dialects.torch").register_dialect(context)
@@ -129,6 +143,9 @@ class TorchModule:
     def _literal(self, op: Any, resources: dict[str, str]) -> torch.Tensor:
         value, place = op.attributes["value"], self.location_of(op)
         dtype, shape = self._declared(op.result, place).dtype, value.type.shape
+        self._literal_bytes += math.prod(shape) * dtype.itemsize
+        if self._literal_bytes > MOST_MLIR:
+            raise Fp8irError(f"the literals take over {MOST_MLIR >> 20:,} MiB. Make them arguments.", place)
         try:
             if resource := re.match(r"dense_resource<(.*)> : ", str(value)):
                 data = bytearray.fromhex(resources[resource[1]])
