@@ -7,11 +7,13 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import NamedTuple
 
-from fp8ir.ir import Cast, Concat, Graph, Node, Size, Slice, View, located, with_nodes
+from fp8ir.ir import Cast, Concat, Graph, Node, Opaque, Operand, Result, Size, Slice, View, located, with_nodes
 from fp8ir.ir.size import at_most
 
 MANY_PARTS = 3
 """From this many, a cast goes to the parts, so that each is read and converted by its own threads."""
+MOST_PARTS = 256
+"""Of a concat in a generated kernel, whose arguments and time to compile grow with them."""
 
 
 class _Span(NamedTuple):
@@ -44,6 +46,14 @@ def flatten_concats(graph: Graph) -> Graph | None:
                 if isinstance(whole, Concat) and len(whole.parts) >= MANY_PARTS:
                     new[node] = Concat(tuple(node.replace(x=part) for part in whole.parts), whole.axis)
     return with_nodes(graph, new) if any(node is not old for old, node in new.items()) else None
+
+
+def leave_long_concat(node: Node) -> Node | None:
+    """PyTorch joins any number of parts."""
+    if not isinstance(node, Concat) or len(node.parts) <= MOST_PARTS:
+        return None
+    args = tuple(map(Operand, range(len(node.parts)))), node.axis
+    return Result(Opaque(node.parts, "aten.cat.default", args, (), node.types), 0)
 
 
 class _Chains:

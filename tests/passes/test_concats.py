@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import fp8ir
-from fp8ir.ir import Cast, Concat, DType, Graph, Param, Slice, Target, TensorType, apply
+from fp8ir.backends import cuda
+from fp8ir.ir import Cast, Concat, DType, Graph, Opaque, Param, Slice, Target, TensorType, apply
 from fp8ir.ir.verify import verify
+from fp8ir.passes import run_passes
 from fp8ir.passes.canonicalize import canonicalize
+from fp8ir.passes.concats import MOST_PARTS
 from tests.filecheck.meaning import assert_same_meaning
 
 
@@ -46,4 +49,12 @@ def test_random_slices_and_concats_keep_their_meaning(seed):
     before = Graph("f", params, (Cast(values[-1], DType.bf16), *rng.sample(values[3:], 2)))
     after = canonicalize(before, Target(()))
     verify(after)
+    assert_same_meaning(before, after)
+
+
+def test_pytorch_joins_more_parts_than_a_kernel_takes():
+    params = tuple(Param(f"x{i}", TensorType.dense(DType.e4m3, [1 + i % 2, 4])) for i in range(MOST_PARTS + 1))
+    before = Graph("f", params, (Cast(Concat(params, 0), DType.bf16),))
+    after = run_passes(before, cuda.target(None))
+    assert [node.target for node in after.nodes if isinstance(node, Opaque)] == ["aten.cat.default"]
     assert_same_meaning(before, after)
