@@ -28,6 +28,11 @@ FEW_ROWS = 128
 """Up to this many, a matmul is bound by reading its weights."""
 
 
+def most_rings(matmul: Matmul, panels: int, rows: int) -> int:
+    """Into how many ranges a block of the few-rows kernel can split K. Each needs a warpgroup, and room for tokens."""
+    return 2 if panels == 1 and rows * matmul.a.dtype.itemsize <= FEW_ROWS else 1
+
+
 class SizeRanges:
     """Tells a plan which range a symbolic size lies in, and remembers what it told.
 

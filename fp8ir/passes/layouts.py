@@ -30,16 +30,18 @@ from fp8ir.ir import (
     transposed,
     with_nodes,
 )
+from fp8ir.ir.dequantized import dequantized
 from fp8ir.ir.size import ceil_div, substitute, symbols
 from fp8ir.ir.target import FEW_ROWS
 from fp8ir.ir.types import viewed_as
 from fp8ir.ir.views import overlaps
+from fp8ir.passes.canonicalize import merge_views
 
 
 def canonicalize_layouts(graph: Graph, target: Target) -> Graph:
     copies: dict[tuple[Node, int], Node] = {}  # so that matmuls of one operand share its copy
     rules: list[Rule] = [skip_empty_operands, drop_idle_copy, read_around_copies]
-    rules += [copy_before_view, cast_before_transpose]
+    rules += [merge_views, copy_before_view, cast_before_transpose]
     graph = swap_operands(rewrite(lay_out_updates(graph, target), rules), target)
     return rewrite(graph, [*rules, partial(legalize_matmul, target, copies)])
 
@@ -164,12 +166,23 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
     align = target.operand_align if target.generates(node) else 1
     operands = {}
     for name, operand, k in ("a", node.a, -1), ("b", node.b, -2):
-        readable = (x for x in (_uncopied(operand), operand) if _readable(x.type, k, align, target))
-        legal = next(readable, None) or _k_major_copy(_uncopied(operand), k, align, copies)
-        if legal is not operand:
+        if (legal := _k_major(operand, k, align, target, copies)) is not operand:
             operands[name] = legal
     scales = {scale: _uncopied(scale) for scale in (node.scale_a, node.scale_b) if scale and target.generates(node)}
     return node.replace(**operands) if operands else node.with_operands(scales)
+
+
+def legalize_dequantizing(target: Target, copies: dict[tuple[Node, int], Node], node: Node) -> Node | None:
+    """The same for the 16-bit operand beside an FP8 weight. Only `fuse` knows which weights are stored so."""
+    if isinstance(node, Matmul) and dequantized(node, target):
+        legal = _k_major(node.a, -1, target.operand_align, target, copies)
+        return None if legal is node.a else node.replace(a=legal)
+    return None
+
+
+def _k_major(operand: Node, k: int, align: int, target: Target, copies: dict[tuple[Node, int], Node]) -> Node:
+    readable = (x for x in (_uncopied(operand), operand) if _readable(x.type, k, align, target))
+    return next(readable, None) or _k_major_copy(_uncopied(operand), k, align, copies)
 
 
 def _readable(tensor: TensorType, k: int, align: int, target: Target) -> bool:

@@ -7,6 +7,8 @@ from fp8ir.ir.target import K_STEP, WEIGHT_ROWS
 WARP, WARPGROUP = 32, 128
 SHARED_LIMIT = 227 * 1024
 BARRIER_BYTES = 256
+LINE = 128
+"""Bytes in a row of an operand's box: the longest that TMA can swizzle."""
 STAGED_RUN = 4
 """Rows or columns whose table entries one thread fills."""
 
@@ -101,9 +103,10 @@ class GemmConfig(ProductConfig):
     cluster: int  # blocks, one above the other, that share the right operand's loads
     chunk: int  # columns that the epilogue takes at once
     store_itemsize: int  # of the result that leaves through shared memory and TMA; 0 if none does
-    store_buffers: int
     parts: int  # of the columns, whose partial sums take turns in the same registers
-    staggered: bool = False  # whether the warpgroups take turns, so that each one's epilogue is behind products
+    boxed_input: bool = False  # whether an input arrives where that result leaves
+    scaled: bool = False  # whether scales vary along K
+    column_scales: int = 0  # how many of those a part has, if its columns' differ
     batched: bool = False
     groups: int = 0  # of a grouped matmul
     groups_rows: bool = False  # else they divide K
@@ -135,12 +138,46 @@ class GemmConfig(ProductConfig):
         return (self.height + self.width) * K_STEP
 
     @property
-    def store_bytes(self) -> int:
-        return self.warp_rows * self.chunk * self.store_itemsize
+    def serving_warps(self) -> int:
+        return 1 if self.scaled else 3
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether other matrices' rows follow a matrix's last."""
+        return self.batched or self.groups_rows
+
+    @property
+    def box_rows(self) -> int:
+        return self.warp_rows if self.stacks_rows else self.height
+
+    @property
+    def box_bytes(self) -> int:
+        return self.box_rows * self.chunk * self.store_itemsize
+
+    @property
+    def boxes(self) -> int:
+        return self.store_itemsize and self.height // self.box_rows * (self.panel_width // self.chunk)
+
+    @property
+    def loaded_boxes(self) -> int:
+        return self.boxes * self.boxed_input
+
+    @property
+    def tensor_maps(self) -> int:
+        return 1 + self.panels + bool(self.boxes) + self.boxed_input
+
+    @property
+    def scale_bytes(self) -> int:
+        """For one partial sum."""
+        return (self.height + self.column_scales) * 4 * self.scaled
+
+    @property
+    def scales_at(self) -> int:
+        return self.buffers_at + self.boxes * self.box_bytes
 
     @property
     def groups_at(self) -> int:
-        return self.buffers_at + self.height // self.warp_rows * self.store_buffers * self.store_bytes
+        return self.scales_at + self.stages * (K_STEP // self.k_group) * self.parts * self.scale_bytes
 
     @property
     def buffer_bytes(self) -> int:
@@ -155,6 +192,7 @@ class FewRowsConfig(ProductConfig):
     resident_steps: int  # stages' worth of the left operand that a prologue writes; 0 without one
     blocks_per_sm: int
     early_steps: int = 0  # of weights, loaded while the previous kernel still runs
+    token_itemsize: int = 1  # with 2, the weights are dequantized to the tokens' dtype
 
     workers = 2 * WARPGROUP
     panel_width = WEIGHT_ROWS
@@ -178,8 +216,12 @@ class FewRowsConfig(ProductConfig):
         return self.panel_width * K_STEP
 
     @property
+    def token_box_bytes(self) -> int:
+        return self.tokens * LINE
+
+    @property
     def token_bytes(self) -> int:
-        return self.tokens * K_STEP
+        return self.token_box_bytes * self.token_itemsize
 
     @property
     def stage_bytes(self) -> int:

@@ -2,22 +2,27 @@
 
 from functools import partial
 
-from fp8ir.ir import ALL, Graph, Node, Reduce, Reduction, Target, cast, rewrite
+from fp8ir.ir import ALL, Graph, Node, Reduce, Reduction, Rule, Target, cast, rewrite
 from fp8ir.ir.indexing import Folding
+from fp8ir.ir.target import HOPPER
 from fp8ir.passes.canonicalize import expand_composite
+from fp8ir.passes.concats import leave_long_concat
 from fp8ir.passes.fuse.library import lift_library_scales
 from fp8ir.passes.fuse.outline import outline
 from fp8ir.passes.fuse.regions import partition
 from fp8ir.passes.fuse.schedule import fuse_prologue, share_left_operands
-from fp8ir.passes.layouts import skip_empty_operands
+from fp8ir.passes.layouts import legalize_dequantizing, skip_empty_operands
 
 LONGEST_ROW, LONGEST_COLUMN = 1 << 18, 512
 """Elements that one cluster, or one block, reduces alone."""
 ROW_PART, COLUMN_PART = 8192, 64
+ENOUGH_COLUMNS = 512
+"""With this many, clusters that each own a strip of whole columns occupy every SM."""
 
 
 def fuse(graph: Graph, target: Target) -> Graph:
-    graph = rewrite(graph, [expand_composite, skip_empty_operands, partial(split_reduction, target)])
+    rules: list[Rule] = [expand_composite, skip_empty_operands, leave_long_concat, partial(split_reduction, target)]
+    graph = rewrite(graph, [*rules, partial(legalize_dequantizing, target, {})])
     graph = lift_library_scales(graph, target)
     parts = partition(graph, target)
     share_left_operands(parts, target)
@@ -36,7 +41,8 @@ def split_reduction(target: Target, node: Node) -> Node | None:
     folding, length = Folding.of(node), node.x.shape[axes[-1]]
     step: int | None
     if not folding.axes[-1][1]:  # down the columns of a matrix
-        if target.sizes.rough(length) <= LONGEST_COLUMN:
+        wide = len(axes) == 1 and target.arch >= HOPPER and target.sizes.estimate(folding.rows) >= ENOUGH_COLUMNS
+        if wide or target.sizes.rough(length) <= LONGEST_COLUMN:
             return None
         step = COLUMN_PART
     elif isinstance(length, int) and length > LONGEST_ROW:

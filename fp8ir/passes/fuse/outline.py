@@ -1,6 +1,7 @@
 """Turning a partition's regions into `Fusion` ops."""
 
 from fp8ir.ir import Fusion, Graph, Matmul, Node, Param, Target, View, results_of, walk, with_nodes
+from fp8ir.ir.dequantized import dequantized
 from fp8ir.passes.fuse.placement import is_boundary
 from fp8ir.passes.fuse.regions import Partition, Region
 from fp8ir.passes.fuse.schedule import scheduled, skeleton
@@ -26,8 +27,12 @@ def outline(graph: Graph, parts: Partition, target: Target) -> Graph:
 
 
 def _fusion(region: Region, parts: Partition, new: dict[Node, Node], target: Target) -> Fusion:
+    weights = (dequantized(matmul, target) for product in region.products for matmul in product.matmuls)
+    dequantizing = {step for weight in weights if weight for step in weight.steps}
+
     def is_input(node: Node) -> bool:
-        return is_boundary(node) or (node in parts.home and parts.home[node].wave < region.wave)
+        stored = node in parts.home and parts.home[node].wave < region.wave
+        return is_boundary(node) or (stored and node not in dequantizing)
 
     kind = skeleton(region, target)
     members = walk(region.results, is_input)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from fp8ir.ir import (
     ALL,
+    POINTWISE,
     Cast,
     Fusion,
     Graph,
+    Map,
     Matmul,
     Node,
     Opaque,
@@ -23,13 +25,16 @@ from fp8ir.ir import (
     View,
     storage,
     symbol,
+    walk,
 )
+from fp8ir.ir.dequantized import dequantized
 from fp8ir.ir.indexing import Element, Folding, reduced_source, resolve, sources
 from fp8ir.passes.fuse.spaces import MOST_PANELS, Library, Product, Rows, Space
 
 MOST_WORK = 96
 """Ops deep that one element's expression may grow before it is stored. It bounds a kernel's size."""
 MOST_CUT = 8
+LARGE_EPILOGUE = 1 << 23
 
 
 class Place(NamedTuple):
@@ -51,6 +56,8 @@ def memory_operands(node: Node, target: Target) -> list[Node]:
         scales = (node.scale_a, node.block_a[-1:]), (node.scale_b, node.block_b[-2:-1])
         along_k = [_before_casts(scale) for scale, step in scales if scale and step != (ALL,)]
         return [storage(node.a)[0], storage(node.b)[0], *along_k]
+    if isinstance(node, Matmul) and (weight := dequantized(node, target)):
+        return [storage(node.a)[0], *(x for step in weight.steps for x in step.operands if x not in weight.steps)]
     return [storage(operand)[0] for operand in node.operands] if isinstance(node, Matmul) or is_boundary(node) else []
 
 
@@ -84,7 +91,7 @@ class Placement:
         ready = max((self.places[owner].wave for owner in memory_operands(node, self.target)), default=0)
         if is_boundary(node):
             return Place(ready + (not isinstance(node, Param | Result)), stored=True)
-        if isinstance(node, Matmul) and not self.target.generates(node):
+        if isinstance(node, Matmul) and not (self.target.generates(node) or dequantized(node, self.target)):
             return Place(ready + 1, Library(node))
         inputs = [storage(operand)[0] for operand in node.operands]
         wave = max([ready + 1, *(self.places[x].wave + self.places[x].stored for x in inputs)])
@@ -160,7 +167,19 @@ class Placement:
         saving = self._traffic(before) - self._traffic(itself)
         # On a tie, compute as much as possible first, unless what came before must be kept for others anyway.
         sole_user = all(len(self.graph.users[operand]) == 1 for operand in node.operands if operand.shape)
-        return itself if saving > 0 or (saving == 0 and sole_user) or len(before) > MOST_CUT else before
+        sooner = saving == 0 and sole_user and not self._idles_tensor_cores(node, before)
+        return itself if saving > 0 or sooner or len(before) > MOST_CUT else before
+
+    def _idles_tensor_cores(self, node: Node, before: frozenset[Node]) -> bool:
+        """Whether it is long work in a large epilogue. A kernel that is bound by memory has time for that."""
+        space = self.places[node].space
+        if not isinstance(space, Product) or self.target.sizes.rough(node.type.numel) < LARGE_EPILOGUE:
+            return False
+        return any(
+            isinstance(x, Map) and POINTWISE[x.fn].transcendental
+            for x in walk([node], before.__contains__)
+            if x not in before
+        )
 
     def _traffic(self, nodes: frozenset[Node]) -> int:
         """Bytes to read the nodes, and to write those that are not in memory anyway."""

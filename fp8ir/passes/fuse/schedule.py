@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from fp8ir.ir import Accumulate, Matmul, Node, Skeleton, Target, storage
 from fp8ir.ir.indexing import Folding, reached, resolve
-from fp8ir.ir.target import FEW_ROWS, K_STEP, WEIGHT_ROWS
+from fp8ir.ir.target import FEW_ROWS, K_STEP, WEIGHT_ROWS, most_rings
 from fp8ir.passes.fuse.regions import Partition, Region
 from fp8ir.passes.fuse.spaces import Library, Product, Rows
 
@@ -37,7 +37,7 @@ def scheduled(matmul: Matmul, region: Region, target: Target) -> Node:
     # Clusters of more than two blocks cannot use every SM, as each must fit in one group of SMs.
     fitting = (size for size in CLUSTERS if tiles * size <= target.sm_count * (1 if size <= 2 else 0.85))
     cluster = max((size for size in fitting if steps >= max(size * LEAST_STEPS, UNSPLIT_STEPS + 1)), default=1)
-    warpgroups = 2 if len(region.products[0].panels) == 1 and steps > 1 else 1
+    warpgroups = min(steps, most_rings(matmul, len(region.products[0].panels), target.sizes.typical(matmul.shape[0])))
     return matmul.replace(split_k=cluster * warpgroups, accumulate=Accumulate.PROMOTED)
 
 

@@ -93,6 +93,14 @@ def test_epilogues_fuse(m, epilogue):
     assert len(exact(fn, *operands(m, 256, 192), randn(m, 192), randn(192))) == 1
 
 
+@pytest.mark.parametrize(("m", "n"), [(130, 40), (9001, 2056)])
+def test_a_residual_arrives_where_the_result_leaves(m, n):
+    def fn(a, w, sa, sw, x, other):
+        return (matmul(a, w, sa, sw, BF16) + x[:, 8 : n + 8]) * other
+
+    assert len(exact(fn, *operands(m, 128, n), randn(m, n + 24), randn(m, n))) == 1
+
+
 @pytest.mark.parametrize("m", FEW_AND_MANY)
 def test_a_column_major_result_of_many_rows(m):
     def fn(a, w, sa, sw, bias):

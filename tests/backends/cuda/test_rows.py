@@ -87,12 +87,22 @@ def test_cast_with_transpose(shape):
     exact(fn, randn(*shape))
 
 
-def test_columns_are_quantized_into_the_transposed_layout_by_one_kernel():
+@pytest.mark.parametrize("shape", [(496, 200), (1000, 512), (5008, 1000), (13001, 520)])
+def test_columns_are_quantized_into_the_transposed_layout_by_one_kernel(shape):
     def fn(x):
         q, scale = quantize(x, 0)
         return q.t().contiguous(), scale
 
-    assert len(exact(fn, randn(496, 200))) == 1
+    assert len(exact(fn, randn(*shape))) == 1
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32, E4M3])
+def test_long_columns_of_several_inputs(dtype):
+    def fn(x, y, by_row):
+        z = x.float() * y.float() * by_row
+        return z - z.amax(0), z.sum(0)
+
+    assert len(exact(fn, ints(4500, 576, dtype=dtype), ints(4500, 576, dtype=BF16), ints(4500, 1, dtype=F32))) == 1
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,26 @@ def load(address: Fragment, dtype: str, axis: int, lanes: int, vector: int) -> F
 
 
 @staged
+def own_places(like: Fragment, start: Number, thread: Number, threads: int, size: int) -> Fragment:
+    """For each of a thread's addresses, `size` bytes of shared memory of its own, beside those of the next thread."""
+    first = scalar(start, I32) + scalar(thread, I32) * size
+    return np.array([first + number * threads * size for number in range(like.size)], dtype=object).reshape(like.shape)
+
+
+@staged
+def start_copies(to: Fragment, source: Fragment, size: int, unit: int) -> None:
+    """From global to shared memory, through no register. Neighbouring blocks need the rest of each 256 bytes."""
+    text = f"cp.async.{'cg' if unit == 16 else 'ca'}.shared.global.L2::256B [$0], [$1], {unit};"
+    for offset in range(0, size, unit):
+        each(lambda at, of: effect(text, at, of), to + offset, source + offset)
+
+
+@staged
+def finish_copies() -> None:
+    effect("cp.async.wait_all;")
+
+
+@staged
 def prefetch(address: Fragment) -> None:
     """Into L2, which is right even while another kernel is still writing there."""
     each(lambda at: effect("prefetch.global.L2 [$0];", at), address)

@@ -102,9 +102,9 @@ def commit_stores() -> None:
 
 
 @staged
-def wait_for_stores(spare_buffers: int) -> None:
-    """Until fewer than this many of the thread's committed stores are still reading shared memory."""
-    effect(f"cp.async.bulk.wait_group.read {spare_buffers - 1};")
+def wait_for_stores() -> None:
+    """Until the thread's committed stores have read their shared memory."""
+    effect("cp.async.bulk.wait_group.read 0;")
 
 
 @staged

@@ -1,13 +1,14 @@
-"""wgmma on FP8 tiles in shared memory. A warpgroup's sums are a fragment of shape (2, 1, columns / 8, 2)."""
+"""wgmma on tiles in shared memory. A warpgroup's sums are a fragment of shape (2, 1, columns / 8, 2)."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
 
+from fp8ir.backends.cuda.config import LINE
 from fp8ir.backends.cuda.device.arithmetic import indices
-from fp8ir.backends.cuda.device.formats import encode
-from fp8ir.backends.cuda.device.memory import shared, store
+from fp8ir.backends.cuda.device.formats import decode, encode
+from fp8ir.backends.cuda.device.memory import load, shared, store
 from fp8ir.backends.cuda.device.scalar import (
     F32,
     I32,
@@ -25,6 +26,7 @@ from fp8ir.backends.cuda.device.threads import special
 from fp8ir.ir import DType
 from fp8ir.ir.target import K_INSTRUCTION
 
+_FOUR_MATRICES = "matrix.sync.aligned.m8n8.x4.shared.b16"
 _DESCRIPTOR_HIGH = 1 << 30 | 64  # a 128-byte swizzle, and 1,024 bytes between groups of eight rows
 
 
@@ -51,21 +53,29 @@ def _descriptor(tile: Number, k: int) -> Scalar:
     return pure("mov.b64 $0, {$1, $2};", I64, low, scalar(_DESCRIPTOR_HIGH, I32))
 
 
+def _start(sums: Fragment, types: str, operands: Sequence[Sequence[Scalar]], keep: Number) -> Fragment:
+    """One wgmma for each list of operands: a descriptor or four registers for the left, then the right's descriptor."""
+    registers = _in_register_order(sums)
+    size, count = len(registers), len(operands[0])
+    left, untransposed = (f"${size}", "") if count == 2 else (f"{{{placeholders(size, 4)}}}", ", 0")
+    text = (
+        f"{{ .reg .pred p; setp.ne.b32 p, ${size + count}, 0; wgmma.mma_async.sync.aligned.m64n{2 * size}{types} "
+        f"{{{placeholders(0, size)}}}, {left}, ${size + count - 1}, p, 1, 1{untransposed}; }}"
+    )
+    effect("wgmma.fence.sync.aligned;")
+    for number, own in enumerate(operands):
+        registers = assembly(
+            text, [F32] * size, [*own, scalar(1 if number else keep, I32)], tied=registers, effect=True
+        )
+    effect("wgmma.commit_group.sync.aligned;")
+    return _as_sums(registers)
+
+
 @staged
 def start_products(sums: Fragment, a: Number, b: Number, formats: str, count: int, keep: Number) -> Fragment:
     """Start adding `count` products along K to the sums, or to zero unless `keep`. `finish_products` gives them."""
-    registers = _in_register_order(sums)
-    size = len(registers)
-    text = (
-        f"{{ .reg .pred p; setp.ne.b32 p, ${size + 2}, 0; wgmma.mma_async.sync.aligned.m64n{2 * size}k{K_INSTRUCTION}"
-        f".f32.{formats} {{{placeholders(0, size)}}}, {placeholders(size, 2)}, p, 1, 1; }}"
-    )
-    effect("wgmma.fence.sync.aligned;")
-    for k in range(0, count, K_INSTRUCTION):
-        operands = [_descriptor(a, k), _descriptor(b, k), scalar(1 if k else keep, I32)]
-        registers = assembly(text, [F32] * size, operands, tied=registers, effect=True)
-    effect("wgmma.commit_group.sync.aligned;")
-    return _as_sums(registers)
+    operands = [(_descriptor(a, k), _descriptor(b, k)) for k in range(0, count, K_INSTRUCTION)]
+    return _start(sums, f"k{K_INSTRUCTION}.f32.{formats}", operands, keep)
 
 
 @staged
@@ -88,8 +98,28 @@ def products(spent: Fragment, a: Number, b: Number, formats: str, count: int) ->
 
 
 @staged
+def from_operand(tile: Number, row: Number, column: Number, dtype: str) -> Fragment:
+    """A step of an FP8 operand's tile, held as sums are. The swizzle is applied last, to keep one address alive."""
+    first = shared(tile, scalar(row, I32) * LINE + column, LINE).item()
+    at = [(first ^ k & -16) + (down * LINE + k % 16) for down in (0, 8) for k in range(0, LINE, 8)]
+    return load(np.array(at, dtype=object).reshape(2, 1, -1, 1), dtype, 3, 2, 2)
+
+
+@staged
+def products_of_registers(spent: Fragment, a: Fragment, b: Number, formats: str) -> Fragment:
+    """Like `products`, in 16 bits. `a` is held as sums are, and is rounded here; `b` is boxes, one after another."""
+    dtype, box_bytes, a = DType[formats.split(".")[0]], spent.shape[2] * 8 * LINE, a.reshape(2, 1, -1, 2)
+    operands = []
+    for run in range(0, a.shape[2], 2):
+        box, at = divmod(run * 8 * dtype.itemsize, LINE)
+        words = encode(_in_register_order(a[:, :, run : run + 2]), dtype, False)
+        operands.append([*words, _descriptor(b, box * box_bytes + at)])
+    return finish_products(_start(spent, f"k16.f32.{formats}", operands, 0))
+
+
+@staged
 def promote(sums: Fragment, partial: Fragment, part: int, scales: tuple[Fragment, ...]) -> Fragment:
-    """Add partial sums to one part of the float32 sums' columns. `scales` is empty, or by row and by column."""
+    """Add partial sums to one part of the float32 sums' columns. `scales` is none, by row, or that and by column."""
 
     def ordered(instruction: str, *operands: Fragment) -> Fragment:
         text = f"{instruction}.rn.f32 {placeholders(0, 1 + len(operands))};"  # as effects, ahead of the next products
@@ -99,8 +129,10 @@ def promote(sums: Fragment, partial: Fragment, part: int, scales: tuple[Fragment
     if not scales:
         sums[:, :, runs] = ordered("add", partial, sums[:, :, runs])
         return sums
-    by_row, by_column = scales[0].reshape(-1, 1, 1, 1), scales[1].reshape(1, 1, -1, min(2, scales[1].size))
-    sums[:, :, runs] = ordered("fma", partial, by_row * by_column, sums[:, :, runs])
+    scale = scales[0].reshape(-1, 1, 1, 1)
+    for by_column in scales[1:]:
+        scale = scale * by_column.reshape(1, 1, -1, min(2, by_column.size))
+    sums[:, :, runs] = ordered("fma", partial, scale, sums[:, :, runs])
     return sums
 
 
@@ -115,8 +147,23 @@ def to_box(box: Number, x: Fragment, dtype: str, saturate: bool) -> None:
         return
     for run in range(0, x.shape[2], 2):
         words = encode(_in_register_order(x[:, :, run : run + 2]), DType[dtype], saturate)
-        at = shared(box, lane % 16 * line + (lane // 16 + run) * 16, line).item()
-        effect("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", at, *words)
+        effect(f"st{_FOUR_MATRICES} [$0], {{{placeholders(1, 4)}}};", _matrix_line(box, run, line), *words)
+
+
+@staged
+def from_box(box: Number, dtype: str, columns: int) -> Fragment:
+    """The opposite of `to_box`, for a dtype of two bytes."""
+    text = f"ld{_FOUR_MATRICES} {{{placeholders(0, 4)}}}, [$4];"
+    lines = (_matrix_line(box, run, 2 * columns) for run in range(0, columns // 8, 2))
+    words = [word for at in lines for word in assembly(text, [I32] * 4, [at], effect=True)]
+    return _as_sums(decode(words, DType[dtype], 2 * len(words)))
+
+
+def _matrix_line(box: Number, run: int, line: int) -> Scalar:
+    """The 16 bytes that a lane names when its warp moves two runs of columns."""
+    lane = special("laneid")
+    at: Scalar = shared(box, lane % 16 * line + (lane // 16 + run) * 16, line).item()
+    return at
 
 
 @staged

@@ -11,9 +11,10 @@ from fp8ir.backends.cuda.config import WARP, Layout
 from fp8ir.backends.cuda.device.arithmetic import extreme
 from fp8ir.backends.cuda.device.formats import decode, encode
 from fp8ir.backends.cuda.device.memory import of_block, read_words, write_words
-from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, assembly, effect, pure, scalar
+from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, architecture, assembly, effect, pure, scalar
 from fp8ir.backends.cuda.device.staging import Fragment, Register, each, staged
 from fp8ir.ir import DType
+from fp8ir.ir.target import HOPPER
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "sum": operator.add,
@@ -75,13 +76,15 @@ def sync_block(cluster: int) -> None:
 
 @staged
 def let_next_kernel_start() -> None:
-    effect("griddepcontrol.launch_dependents;")
+    if architecture.get() >= HOPPER:
+        effect("griddepcontrol.launch_dependents;")
 
 
 @staged
 def wait_for_previous_kernel() -> None:
     """Until this returns, a thread must not touch global memory, except to prefetch."""
-    effect("griddepcontrol.wait;")
+    if architecture.get() >= HOPPER:
+        effect("griddepcontrol.wait;")
 
 
 def _tree(kind: str, values: Sequence[Scalar]) -> Scalar:

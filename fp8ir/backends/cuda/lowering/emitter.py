@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fp8ir.backends.cuda.lowering.frame import Frame
+from fp8ir.backends.cuda.lowering.frame import Frame, Run
 from fp8ir.backends.cuda.lowering.region import Region
 from fp8ir.ir import (
     POINTWISE,
@@ -49,7 +49,10 @@ class Emitter:
     def waiting_lines(self, *, prefetch: bool) -> list[str]:
         """The lines of a function that may start while the previous kernel is still running."""
         asked = [self.prefetch(*element) for element in self.loads] * prefetch
-        return [*self._definitions, *asked, "wait_for_previous_kernel()", *self._head, *self._body]
+        return [*self._definitions, *asked, "wait_for_previous_kernel()", *self.first_lines(), *self._head, *self._body]
+
+    def first_lines(self) -> list[str]:
+        return []
 
     def prefetch(self, param: Node, position: Size) -> str:
         start, _ = self.access(param.type, address(param.type, position))
@@ -142,24 +145,27 @@ class Emitter:
     def depends_on_data(self, size: Size) -> bool:
         return not symbols(size).isdisjoint(self._statements.values())
 
-    def access(self, tensor: TensorType, offset: Size) -> tuple[Size, str]:
-        """The byte offset of each run's start, and how `load` and `store` go through a run."""
+    def access(self, tensor: TensorType, offset: Size) -> tuple[Size, Run]:
+        """The byte offset of each run's start, and the run."""
         itemsize = tensor.dtype.itemsize
         for axis in reversed(self.frame):
             start = substitute(offset, {axis.lane: 0})
             if axis.lanes > 1 and offset - start == symbol(axis.lane, axis.lanes):
                 vector = math.gcd(axis.lanes, math.gcd(tensor.align_at(start), ALIGNED) // itemsize or 1)
-                return start * itemsize, f"{axis.number + 1}, {axis.lanes}, {vector}"
-        return offset * itemsize, "3, 1, 1"
+                return start * itemsize, Run(axis.number + 1, axis.lanes, vector)
+        return offset * itemsize, Run(3, 1, 1)
 
     def loads_early(self, param: Param) -> bool:
         """Whether to start this load before any arithmetic, at the cost of its registers."""
         return True
 
+    def load_code(self, param: Param, offset: Size, dtype: DType) -> str:
+        start, run = self.access(param.type, offset)
+        return f'load({self.region.inputs[param]} + ({start}), "{dtype}", {run})'
+
     def _load(self, param: Param, position: Size, dtype: DType) -> str:
         offset = address(param.type, position)
-        start, run = self.access(param.type, offset)
-        code = f'load({self.region.inputs[param]} + ({start}), "{dtype}", {run})'
+        code = self.load_code(param, offset, dtype)
         if self.depends_on_data(offset):
             return self.define(code)
         self.loads.append((param, position))
@@ -169,6 +175,6 @@ class Emitter:
         start, run = self.access(node.type, address(node.type, position))
         self.write(f"{name} + ({start})", node, position, run, masks)
 
-    def write(self, at: str, node: Node, position: Size, run: str, masks: Sequence[str]) -> None:
+    def write(self, at: str, node: Node, position: Size, run: Run, masks: Sequence[str]) -> None:
         value, _, saturate = self.unrounded(node, position)
         self.emit(f'store({at}, {value}, {" & ".join(masks) or 1}, "{node.dtype}", {saturate}, {run})')

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fp8ir.backends.cuda.config import STAGED_RUN
 from fp8ir.backends.cuda.lowering.emitter import Emitter
-from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, axis, no_axis
+from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, Run, axis, no_axis
 from fp8ir.backends.cuda.lowering.problem import Problem, panel_at
 from fp8ir.backends.cuda.lowering.region import round_up
 from fp8ir.ir import Matmul, Node, Param, Reduce, Size
@@ -24,7 +24,7 @@ class Table(NamedTuple):
     axis: int
     offset: int
 
-    def access(self, along: Axis, first: str) -> tuple[str, str, str]:
+    def access(self, along: Axis, first: str) -> tuple[str, str, Run]:
         """A thread's addresses in the table, its dtype, and how to go through a run."""
         wide = self.element[0].dtype.wide
         at = f"shared(tables + {self.offset}, {wide.itemsize} * {along.starts_from(first)})"
@@ -69,7 +69,7 @@ class EpilogueEmitter(Emitter):
     def _from_table(self, element: Element, along: Axis, first: str) -> str:
         self.tables.append(Table(element, along.number, self.table_end))
         self.table_end += round_up(self._tile[along.number] * element[0].dtype.wide.itemsize, ALIGNED)
-        return self.define(f"load({', '.join(self.tables[-1].access(along, first))})")
+        return self.define(f"load({', '.join(map(str, self.tables[-1].access(along, first)))})")
 
     def fill(self, emitter: Emitter, along: Axis, first: str, masks: Sequence[str] = ()) -> None:
         """Have another function's emitter write the tables of one of its axes."""
@@ -78,28 +78,21 @@ class EpilogueEmitter(Emitter):
                 (at, dtype, run), value = table.access(along, first), emitter.value(*table.element)
                 emitter.emit(f"store({at}, {value}, {' & '.join(masks) or 1}, {dtype}, False, {run})")
 
-    def row_filler(self, tile: int, free: str | None) -> list[str]:
-        """The lines in which a thread fills `STAGED_RUN` entries of each table of row values.
+    def row_filler(self, tile: int) -> Emitter:
+        """The code in which a thread fills `STAGED_RUN` entries of each table of row values.
 
-        They also ask L2 for those rows of the matrices that the epilogue reads.
+        It also asks L2 for those rows of the matrices that the epilogue reads.
         """
         rows = self._problem.rows(range(STAGED_RUN), 1, tile)
         starts = range(0, self._tile[COLUMN], PREFETCH_STEP)
         emitter = Emitter(self.region, Frame(rows, replace(self.frame.columns, starts=tuple(starts))))
         for element in self.loads:
             emitter.emit(emitter.prefetch(*element))
-        return self._filler(emitter, rows, free)
+        self.fill(emitter, rows, "entry")
+        return emitter
 
-    def column_filler(self, lanes: int, free: str | None) -> list[str]:
+    def column_filler(self, lanes: int) -> Emitter:
         columns = axis(COLUMN, self._problem.n, "column", range(0, STAGED_RUN, lanes), lanes, self._tile[COLUMN])
-        return self._filler(Emitter(self.region, Frame(no_axis(ROW), columns)), columns, free)
-
-    def _filler(self, emitter: Emitter, along: Axis, free: str | None) -> list[str]:
-        """`free` waits, after the loads, until the last tile is done with the tables. Without it, there is one tile."""
-        for table in self.tables:
-            if table.axis == along.number:
-                emitter.value(*table.element)
-        if free:
-            emitter.emit(free)
-        self.fill(emitter, along, "entry")
-        return emitter.lines if free else emitter.waiting_lines(prefetch=True)
+        emitter = Emitter(self.region, Frame(no_axis(ROW), columns))
+        self.fill(emitter, columns, "entry")
+        return emitter

@@ -1,18 +1,20 @@
 """Matmuls of the same few rows, with their epilogues and perhaps a prologue, on the few-rows skeleton."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fp8ir.backends.cuda.config import SHARED_LIMIT, STAGED_RUN, FewRowsConfig, Layout
+from fp8ir.backends.cuda.config import LINE, SHARED_LIMIT, STAGED_RUN, FewRowsConfig, Layout
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.epilogue import EPILOGUE_PARAMETERS, EpilogueEmitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, Frame, axis
 from fp8ir.backends.cuda.lowering.patch import FIRST_OF_ROW, LANES, PatchEmitter
 from fp8ir.backends.cuda.lowering.problem import SCALES_PARAMETERS, Problem, problems_of
 from fp8ir.backends.cuda.lowering.region import Region, dispatch, power_of_two, round_up
+from fp8ir.backends.cuda.lowering.weights import WEIGHTS_PARAMETERS, weight_lines
 from fp8ir.ir import Matmul, Param, TensorType, storage
 from fp8ir.ir.size import ceil_div, running_totals
-from fp8ir.ir.target import K_STEP
+from fp8ir.ir.target import K_STEP, most_rings
 
 MOST_STAGES = 12
 HALF_AN_SM = 113 * 1024
@@ -20,7 +22,7 @@ HALF_AN_SM = 113 * 1024
 WIDTH = FewRowsConfig.panel_width
 
 CALL = """few_rows(
-    config, locate=locate, weights=weights, scales=(first_scales, second_scales),
+    config, locate=locate, weights=weights, panels=(first_panel, second_panel),
     fill_rows=fill_rows, fill_columns=fill_columns, epilogue=epilogue,
 )"""
 
@@ -45,7 +47,9 @@ def lower_few_rows(region: Region) -> Kernel:
     if has_prologue:
         fill_rows, table_bytes = _prologue(model, epilogues, tokens, padded)
     else:
-        fill_rows = by_group("fill_rows", "row, column, entry, tables", (e.row_filler(padded, None) for e in epilogues))
+        fillers = (epilogue.row_filler(padded).waiting_lines(prefetch=True) for epilogue in epilogues)
+        fill_rows = by_group("fill_rows", "row, column, entry, tables", fillers)
+    column_fillers = (epilogue.column_filler(STAGED_RUN).waiting_lines(prefetch=True) for epilogue in epilogues)
     starts = running_totals(ceil_div(problem.n, WIDTH) for problem in problems)
     config = _config(model, region.estimate(starts[-1]), padded, table_bytes, has_prologue=has_prologue)
     maps = [tensor_map for problem in problems for tensor_map in problem.panel_maps(WIDTH)]
@@ -58,16 +62,21 @@ def lower_few_rows(region: Region) -> Kernel:
     functions = [
         region.function("locate", "tile", dispatch("tile", located)),
         region.function("weights", "panel, line", dispatch("panel", [(n, [line]) for n, line in enumerate(lines)])),
-        by_group("first_scales", SCALES_PARAMETERS, _scale_lines(problems, 0, padded)),
-        by_group("second_scales", SCALES_PARAMETERS, _scale_lines(problems, -1, padded)),
+        *(
+            by_group(name, SCALES_PARAMETERS, _scale_lines(problems, panel, padded))
+            if matmul.is_fp8
+            else by_group(name, WEIGHTS_PARAMETERS, (weight_lines(problem, panel) for problem in problems))
+            for name, panel in (("first_panel", 0), ("second_panel", -1))
+        ),
         fill_rows,
-        by_group("fill_columns", "column, entry, tables", (e.column_filler(STAGED_RUN, None) for e in epilogues)),
+        by_group("fill_columns", "column, entry, tables", column_fillers),
         by_group("epilogue", EPILOGUE_PARAMETERS, (epilogue.lines for epilogue in epilogues)),
     ]
     features = {
         f"{len(problems)} matmuls": len(problems) > 1,
         f"K in {config.parts} parts": config.parts > 1,
         "block scales": matmul.k_blocks,
+        "dequantizing": not matmul.is_fp8,
         "with prologue": has_prologue,
         "gated": config.panels > 1,
     }
@@ -87,7 +96,7 @@ def _scale_lines(problems: Sequence[Problem], panel: int, padded: int) -> Iterab
 def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_prologue: bool) -> FewRowsConfig:
     region, matmul, panels = problem.region, problem.matmul, len(problem.panels)
     steps = -(-region.rough(problem.k) // K_STEP)
-    rings = 2 if panels == 1 and matmul.split_k % 2 == 0 else 1
+    rings = math.gcd(matmul.split_k, most_rings(matmul, panels, tokens))
     config = FewRowsConfig(
         formats=f"{matmul.b.dtype}.{matmul.a.dtype}",
         panels=panels,
@@ -98,7 +107,8 @@ def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_
         cluster=matmul.split_k // rings,
         rings=rings,
         resident_steps=steps * has_prologue,
-        blocks_per_sm=2 if tokens <= 32 else 1,
+        blocks_per_sm=2 if tokens * matmul.a.dtype.itemsize <= 32 else 1,
+        token_itemsize=matmul.a.dtype.itemsize,
     )
     share = -(-steps // config.parts)
     # Blocks that start early go wherever there is room, and two on one SM halve each other's bandwidth, so a block
@@ -106,7 +116,8 @@ def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_
     alone = tiles * config.cluster <= region.target.sm_count and not has_prologue
     room = (SHARED_LIMIT if alone or config.blocks_per_sm == 1 else HALF_AN_SM) - config.shared_bytes
     ring_stages = min(max(room // (rings * config.stage_bytes), 2), share, MOST_STAGES // rings)
-    settled = all(storage(panel.matmul.b)[0] in region.settled for each in problems_of(region) for panel in each.panels)
+    weights = {region.body.params[each.argument] for other in problems_of(region) for each in other.panel_maps(WIDTH)}
+    settled = weights <= region.settled
     config = replace(config, stages=ring_stages * rings, early_steps=ring_stages * settled)
     return replace(config, table_bytes=table_bytes + max(0, HALF_AN_SM + 2048 - config.shared_bytes) * alone)
 
@@ -118,10 +129,11 @@ def _prologue(problem: Problem, epilogues: Sequence[EpilogueEmitter], tokens: in
     layout = Layout(workers, row_threads, LANES, -(-region.estimate(problem.k) // (row_threads * LANES)))
     emitter = PatchEmitter(region, layout, problem.m, problem.k)
     rows, columns = frame = emitter.frame
-    # The layout of TMA's boxes: a step of K after another, each with one swizzled line a token.
-    offset = (columns.index // K_STEP * padded + rows.index) * K_STEP + columns.index % K_STEP
+    # The layout of TMA's boxes, one after another, each with one swizzled line a token.
+    length = LINE // a.dtype.itemsize
+    offset = (columns.index // length * padded + rows.index) * length + columns.index % length
     start, run = emitter.access(TensorType.dense(a.dtype, ()), offset)
-    emitter.write(f"shared(operand, {emitter.index(start)}, {K_STEP})", a, frame.position, run, frame.masks)
+    emitter.write(f"shared(operand, {emitter.index(start)}, {LINE})", a, frame.position, run, frame.masks)
     for epilogue in epilogues:
         epilogue.fill(emitter, rows, "row", [*rows.masks, FIRST_OF_ROW])
     name, table_bytes = region.constant(layout), epilogues[-1].table_end

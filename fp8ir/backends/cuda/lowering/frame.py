@@ -12,6 +12,17 @@ ROW, COLUMN = 0, 2
 _VARIABLES = {ROW: ("r", "i"), COLUMN: ("c", "e")}
 
 
+class Run(NamedTuple):
+    """How `load` and `store` go through adjacent elements: along which axis, how many, and how many an access."""
+
+    axis: int
+    lanes: int
+    vector: int
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+
 @dataclass(frozen=True)
 class Axis:
     """A thread holds runs of `lanes` adjacent indices, at `starts` from its `first` one. Make one with `axis`."""
@@ -48,9 +59,9 @@ class Axis:
         """Code for the runs' first indices, counted from somewhere else."""
         return f"indices({first}, {self.starts}, {self.number})"
 
-    def whole_runs(self, itemsize: int) -> str:
-        """How `load` and `store` go through a run in shared memory."""
-        return f"{self.number + 1}, {self.lanes}, {min(self.lanes, 16 // itemsize)}"
+    def whole_runs(self, itemsize: int) -> Run:
+        """In shared memory, where they are aligned."""
+        return Run(self.number + 1, self.lanes, min(self.lanes, 16 // itemsize))
 
     def definitions(self) -> list[str]:
         """An index past the extent reads the last element instead, and its mask keeps it out of any result."""

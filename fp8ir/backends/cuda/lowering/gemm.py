@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fp8ir.backends.cuda.config import SHARED_LIMIT, GemmConfig
+from fp8ir.backends.cuda.config import SHARED_LIMIT, WARP, GemmConfig
 from fp8ir.backends.cuda.kernel import Kernel, TensorMap
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.epilogue import EPILOGUE_PARAMETERS, EpilogueEmitter
@@ -10,16 +10,12 @@ from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.problem import SCALES_PARAMETERS, Problem, is_stack
 from fp8ir.backends.cuda.lowering.region import Region
 from fp8ir.backends.cuda.lowering.tiling import cycles, tilings
-from fp8ir.ir import Fp8irError, Node, Size
+from fp8ir.ir import Fp8irError, Node, Param, Size
 from fp8ir.ir.indexing import address
-from fp8ir.ir.size import at_most, ceil_div, minimum, substitute
-from fp8ir.ir.target import K_STEP
+from fp8ir.ir.size import ceil_div, minimum, substitute, symbols
 from fp8ir.ir.types import ALIGNED
 
-MOST_STAGES, ENOUGH_STAGES = 8, 4
-TABLES_FREE = "wait(free[0], free[1])"
-LINE = 128
-"""Bytes in the longest row of a box that TMA can swizzle."""
+MOST_STAGES = 8
 
 CALL = """gemm(
     config, extents=extents, group_end=group_end, layers=layers, scales=(first_scales, second_scales),
@@ -33,34 +29,63 @@ def lower_gemm(region: Region) -> Kernel:
     return first._replace(alternatives=tuple(others))
 
 
+class BoxEmitter(EpilogueEmitter):
+    """The first input that TMA can bring to the result's boxes is read from there."""
+
+    def __init__(self, problem: Problem, frame: Frame, config: GemmConfig) -> None:
+        super().__init__(problem, frame, (config.height, config.panel_width))
+        self._config = config
+        self.input_map: TensorMap | None = None
+
+    def compute(self, node: Node, position: Size) -> str:
+        fits = isinstance(node, Param) and node.dtype.itemsize == self._config.store_itemsize == 2
+        if fits and not self.input_map:
+            self.input_map = _box_map(self._problem, self._config, self.frame, node, position, self.region.inputs[node])
+            if self.input_map:
+                read = f'from_box(box, "{node.dtype}", {self._config.chunk})'
+                return self.define(f"arrange({read}, {self.frame.shape})", early=True)
+        return super().compute(node, position)
+
+    def store_boxed(self, node: Node, name: str) -> None:
+        """Into the warp's box, from where TMA takes it; unless the box would reach another group."""
+        value, _, saturate = self.unrounded(node, self.frame.position)
+        self.emit(f'to_box(box, spread({value}, {self.frame.shape}), "{node.dtype}", {saturate})')
+        if self._config.stacks_rows:
+            with self.block("if not boxed:"):
+                self.store(node, self.frame.position, name, self.frame.masks)
+
+
 def _lower(problem: Problem, config: GemmConfig) -> Kernel:
-    region, stored = problem.region, _stored_by_tma(problem)
-    itemsize = stored[0].dtype.itemsize if stored else 0
-    chunk = 64 if config.panel_width % 64 == 0 and 64 * itemsize <= LINE else 32
+    region, whole = problem.region, problem.whole
+    config = replace(config, chunk=64 if config.panel_width % 64 == 0 else 32)
     height, part = config.cluster_height, config.width // config.parts
-    rows = problem.rows((0, 8), 1, height)
-    columns = axis(COLUMN, problem.n, "column", range(0, chunk, 8), 2, config.panel_width)
-    frame = Frame(replace(rows, end="row_end" * config.groups_rows), columns)
-    emitter = EpilogueEmitter(problem, frame, (config.height, config.panel_width))
     maps = [problem.left_map(config.height), *problem.panel_maps(config.right_box_rows)]
+    boxed = None
     for node, name in region.outputs:
-        if stored and node is stored[0]:
-            _store_boxed(emitter, node, name, always=not (config.batched or config.groups_rows))
-            extents = problem.whole.rows.extent, problem.n, stored[1]
-            maps.append(TensorMap(region.arguments.index(name), 0, itemsize, *extents, config.warp_rows, chunk))
+        if not boxed and (result_map := _box_map(problem, config, whole, node, whole.position, name)):
+            boxed, config = node, replace(config, store_itemsize=node.dtype.itemsize)
+            maps.append(result_map)
+    rows = replace(problem.rows((0, 8), 1, height), end="row_end" * config.groups_rows)
+    frame = Frame(rows, axis(COLUMN, problem.n, "column", range(0, config.chunk, 8), 2, config.panel_width))
+    emitter = BoxEmitter(problem, frame, config)
+    for node, name in region.outputs:
+        if node is boxed:
+            emitter.store_boxed(node, name)
         else:
             emitter.store(node, frame.position, name, frame.masks)
-    config = _fit(replace(config, chunk=chunk, store_itemsize=itemsize, table_bytes=emitter.table_end), problem)
-    scaled_columns = axis(COLUMN, problem.n, "column + own_column", range(0, part, 8), 2, config.panel_width)
-    scaled = rows, None if problem.scale_is_uniform(part) else scaled_columns
+    maps += [emitter.input_map] if emitter.input_map else []
+    config = _fit(replace(config, boxed_input=bool(emitter.input_map), table_bytes=emitter.table_end), problem)
+    scaled_rows = problem.rows(range(0, config.height, WARP), 1, height)
+    scaled_columns = axis(COLUMN, problem.n, "column + own_column", range(0, part, WARP), 1, config.panel_width)
+    scaled = scaled_rows, scaled_columns if config.column_scales else None
     functions = [
         problem.extents(),
         _group_end(problem),
         _layers(problem),
         problem.function("first_scales", SCALES_PARAMETERS, problem.scale_lines(0, *scaled)),
         problem.function("second_scales", SCALES_PARAMETERS, problem.scale_lines(-1, *scaled)),
-        problem.function("fill_rows", "row, column, entry, tables, free", emitter.row_filler(height, TABLES_FREE)),
-        problem.function("fill_columns", "column, entry, tables, free", emitter.column_filler(2, TABLES_FREE)),
+        problem.function("fill_rows", "row, column, entry, tables", emitter.row_filler(height).lines),
+        problem.function("fill_columns", "column, entry, tables", emitter.column_filler(2).lines),
         problem.function("epilogue", f"{EPILOGUE_PARAMETERS}, boxed, box", emitter.lines),
     ]
     down = ceil_div(problem.m, height) * problem.batches + problem.groups * config.groups_rows
@@ -70,17 +95,6 @@ def _lower(problem: Problem, config: GemmConfig) -> Kernel:
     summary += ", block scales" * bool(problem.matmul.k_blocks) + ", gated" * (config.panels > 1)
     kernel = region.kernel(config, functions, CALL, clusters * config.cluster, summary, config.cluster, maps)
     return kernel._replace(cycles=region.outside(cycles(problem, config, problem.m)))
-
-
-def _store_boxed(emitter: Emitter, node: Node, name: str, *, always: bool) -> None:
-    """Into the warp's box in shared memory, from where TMA takes it; unless the box would reach another group."""
-    frame = emitter.frame
-    value, _, saturate = emitter.unrounded(node, frame.position)
-    emitter.emit("wait_for_box(config)")
-    emitter.emit(f'to_box(box, spread({value}, {frame.shape}), "{node.dtype}", {saturate})')
-    if not always:
-        with emitter.block("if not boxed:"):
-            emitter.store(node, frame.position, name, frame.masks)
 
 
 def _group_end(problem: Problem) -> str:
@@ -99,24 +113,26 @@ def _layers(problem: Problem) -> str:
     return problem.region.function("layers", "group", [f"return {layers}"])
 
 
-def _stored_by_tma(problem: Problem) -> tuple[Node, Size] | None:
-    """The first result whose rows TMA can write, and their pitch in bytes. It writes whole units of 16 bytes."""
-    frame = problem.whole
-    for node in problem.region.body.results:
-        offset = address(node.type, frame.position)
-        pitch = substitute(offset, {frame.rows.run: 1, frame.columns.run: 0})
-        matrix = pitch != 0 and offset == frame.rows.index * pitch + frame.columns.index
-        if matrix and node.dtype.itemsize <= 4 and node.type.align_at(pitch, problem.n) == ALIGNED:
-            return node, pitch * node.dtype.itemsize
-    return None
+def _box_map(
+    problem: Problem, config: GemmConfig, frame: Frame, node: Node, position: Size, name: str
+) -> TensorMap | None:
+    """For a tensor whose elements at the frame's points are rows that TMA can move: in whole units of 16 bytes."""
+    offset, itemsize = address(node.type, position), node.dtype.itemsize
+    corner = dict.fromkeys(symbols(frame.position) - set(problem.region.body.symbols), 0)
+    start = substitute(offset, corner)
+    pitch = substitute(offset, corner | {frame.rows.run: 1}) - start
+    matrix = pitch != 0 and offset == start + frame.rows.index * pitch + frame.columns.index
+    known = symbols(start) <= set(problem.region.body.symbols)
+    if not (matrix and known and itemsize <= 2 and node.type.align_at(start, pitch, problem.n) == ALIGNED):
+        return None
+    extents = problem.whole.rows.extent, problem.n, pitch * itemsize
+    argument = problem.region.arguments.index(name)
+    return TensorMap(argument, start * itemsize, itemsize, *extents, config.box_rows, config.chunk)
 
 
 def _fit(config: GemmConfig, problem: Problem) -> GemmConfig:
-    """As many stages as shared memory holds. The second store buffer goes before the ring gets too short."""
-    choices = [replace(config, stages=s, store_buffers=b) for s in range(2, MOST_STAGES + 1) for b in (1, 2)]
-    fitting = [choice for choice in choices if choice.shared_bytes <= SHARED_LIMIT]
-    if not fitting:
-        raise Fp8irError("this matmul's epilogue reads too many vectors for one kernel.", problem.matmul.location)
-    best = max(fitting, key=lambda c: (min(c.stages, ENOUGH_STAGES), c.store_buffers, c.stages))
-    # Turns need a whole tile in the ring. A warpgroup that promotes cannot keep the tensor cores busy alone.
-    return replace(best, staggered=not best.promoted and at_most(problem.k, best.stages * K_STEP))
+    """As many stages as shared memory holds."""
+    for stages in range(MOST_STAGES, 1, -1):
+        if (fitted := replace(config, stages=stages)).shared_bytes <= SHARED_LIMIT:
+            return fitted
+    raise Fp8irError("this matmul's epilogue reads too many vectors for one kernel.", problem.matmul.location)

@@ -8,7 +8,7 @@ from fp8ir.backends.cuda.config import Layout
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.region import Region
-from fp8ir.ir import Node, Param, Reduce, Reduction, Size
+from fp8ir.ir import Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element, Folding, address, reached, reduced_source
 from fp8ir.ir.size import terms
 
@@ -31,15 +31,24 @@ class PatchEmitter(Emitter):
         frame = Frame(axis(ROW, rows, "row", [0], layout.row_lanes, layout.block_rows), across)
         super().__init__(region, frame._replace(columns=no_axis(COLUMN)) if looped else frame)
         self.frame, self.layout, self.looped = frame, layout, looped
-        self.scratch_bytes = self._passes = 0
+        self.scratch_bytes = self._passes = self._reductions = 0
+
+    @property
+    def end(self) -> str:
+        """Code for where a pass stops."""
+        return str(self.frame.columns.extent)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.scratch_bytes
 
     def along_row(self) -> AbstractContextManager[None]:
         """Passes take turns in direction, so that each starts with what the last left in L2."""
         if not self.looped:
             return nullcontext()
-        extent, step = self.frame.columns.extent, self.layout.block_columns
+        end, step = self.end, self.layout.block_columns
         self._passes += 1
-        starts = f"0, {extent}, {step}" if self._passes % 2 else f"{(extent - 1) // step * step}, -1, -{step}"
+        starts = f"0, {end}, {step}" if self._passes % 2 else f"({end} - 1) // {step} * {step}, -1, -{step}"
         definitions = replace(self.frame.columns, first="start + column").definitions()
         return self.block(f"for start in range({starts}):", definitions)
 
@@ -50,10 +59,12 @@ class PatchEmitter(Emitter):
             x = f"spread({self.value(node.x, self.frame.position)}, {self.frame.shape})"
             threads = self.region.estimate(Folding.of(node).columns) // LANES
             return self._rounded(self.define(f'across_run("{node.kind}", {x}, "{node.dtype.wide}", {threads})'), node)
-        wide, total = node.dtype.wide, f"total{self.scratch_bytes // self.layout.scratch_bytes}"
-        scratch = f"scratch + {self.scratch_bytes}"
-        self.scratch_bytes += self.layout.scratch_bytes
-        identity = self.define(f'convert({_identity(node)}, "{wide}")')
+        wide, total = node.dtype.wide, f"total{self._reductions}"
+        # Two buffers take turns: whoever has passed one reduction's barrier knows that all have read the one before.
+        scratch = f"scratch + {self._reductions % 2 * self.layout.scratch_bytes}"
+        self._reductions += 1
+        self.scratch_bytes = min(self._reductions, 2) * self.layout.scratch_bytes
+        identity = self.define(f'convert({node.identity.value}, "{wide}")')
         source, guards = reduced_source(node, position, self.frame.columns.index)
         masks = [*self.frame.columns.masks, *(f"({self.index(index)} < {size})" for index, size in guards)]
         if self.looped:
@@ -83,13 +94,6 @@ class PatchEmitter(Emitter):
 def is_within_row(reduce: Reduce, columns: Size) -> bool:
     """Whether it covers a group of adjacent threads' runs, and not the region's whole row."""
     return Folding.of(reduce).columns != columns
-
-
-def _identity(reduce: Reduce) -> str:
-    if reduce.kind is Reduction.SUM:
-        return "0"
-    largest = "inf" if reduce.dtype.is_float else str((1 << 8 * reduce.dtype.wide.itemsize - 1) - 1)
-    return largest if reduce.kind is Reduction.MIN else f"-{largest}" + " - 1" * (not reduce.dtype.is_float)
 
 
 def elements_held(region: Region, elements: Size) -> int:

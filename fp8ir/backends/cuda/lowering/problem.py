@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fp8ir.backends.cuda.config import LINE
 from fp8ir.backends.cuda.kernel import TensorMap
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.region import Region
 from fp8ir.ir import POINTWISE, Map, Matmul, Node, Size, storage, symbol, walk
+from fp8ir.ir.dequantized import Dequantized, codes_of
 from fp8ir.ir.indexing import GROUP, Element, reached, scale_sources
 from fp8ir.ir.size import common_factor, product, substitute
 from fp8ir.ir.target import K_STEP
@@ -62,14 +64,21 @@ class Problem:
         return self._operand_map(self.matmul.a, -2, 0, self.m, box_rows)
 
     def panel_maps(self, box_rows: int) -> list[TensorMap]:
-        return [self._operand_map(matmul.b, -1, first, self.n, box_rows) for matmul, first in self.panels]
+        return [self._panel_map(*panel, box_rows) for panel in self.panels]
+
+    def _panel_map(self, matmul: Matmul, first: Size, box_rows: int) -> TensorMap:
+        if matmul.is_fp8:
+            return self._operand_map(matmul.b, -1, first, self.n, box_rows)
+        codes, offset, pitch, _ = stored_weight(matmul)
+        argument = self.region.body.params.index(codes)
+        return TensorMap(argument, offset + first * pitch, 1, self.n, self.k, pitch, box_rows, LINE)
 
     def _operand_map(self, operand: Node, outer: int, first: Size, rows: Size, box_rows: int) -> TensorMap:
-        owner, offset = storage(operand)
-        pitch = operand.type.strides[outer] if operand.shape[outer] != 1 else ALIGNED
-        batches = (operand.shape[0], operand.type.strides[0]) if is_stack(operand) else (1, 0)
-        argument = self.region.body.params.index(owner)
-        return TensorMap(argument, offset + first * pitch, 1, rows, self.k, pitch, box_rows, K_STEP, *batches)
+        (owner, offset), size = storage(operand), operand.dtype.itemsize
+        pitch = operand.type.strides[outer] * size if operand.shape[outer] != 1 else ALIGNED
+        batches = (operand.shape[0], operand.type.strides[0] * size) if is_stack(operand) else (1, 0)
+        argument, start = self.region.body.params.index(owner), offset * size + first * pitch
+        return TensorMap(argument, start, size, rows, self.k, pitch, box_rows, LINE // size, *batches)
 
     def scales(self, matmul: Matmul, position: Size, k: Size | None) -> list[Element | None]:
         return [s and (s[0], substitute(s[1], {GROUP: self.g})) for s in scale_sources(matmul, position, k)]
@@ -104,6 +113,13 @@ def problems_of(region: Region) -> list[Problem]:
     for node, name in region.outputs:
         outputs.setdefault(frozenset(x for x in walk([node]) if isinstance(x, Matmul)), []).append((node, name))
     return [Problem(region, each) for each in outputs.values()]
+
+
+def stored_weight(matmul: Matmul) -> Dequantized:
+    """Of a 16-bit matmul that was fused."""
+    weight = codes_of(matmul)
+    assert weight is not None
+    return weight
 
 
 def is_stack(operand: Node) -> bool:

@@ -18,12 +18,14 @@ from fp8ir.backends.cuda.lowering.patch import (
 )
 from fp8ir.backends.cuda.lowering.pointwise import lower_pointwise
 from fp8ir.backends.cuda.lowering.region import Region, power_of_two, round_up
+from fp8ir.backends.cuda.lowering.strips import StripEmitter
 from fp8ir.ir import Node, Reduce, Size, symbol
 from fp8ir.ir.indexing import Folding, reduced_source
 from fp8ir.ir.size import ceil_div, common_factor
+from fp8ir.ir.target import HOPPER
 
 MOST_RUNS, LEAST_THREADS, MOST_CLUSTER = 8, 128, 8
-LEAST_DOWN, SQUARE_THREADS = 4, 256
+LEAST_DOWN, SQUARE_THREADS, STRIP_CLUSTER = 4, 256, 4
 
 
 def lower_rows(region: Region) -> Kernel:
@@ -34,10 +36,13 @@ def lower_rows(region: Region) -> Kernel:
     reductions = [node for node in everything if not is_within_row(node, folding.columns)]
     held = elements_held(region, folding.rows * folding.columns)
     groups = [folding.group_of(node.type.numel) or 1 for node in (*everything, *region.body.results)]
-    square = _square_layout(region, reductions, folding) if reductions == everything else None
-    layout = square or _row_layout(folding.columns, held, max(groups))
+    is_hopper = region.target.arch >= HOPPER
+    most_cluster = MOST_CLUSTER if is_hopper else 1
+    square = _square_layout(region, reductions, folding, most_cluster) if reductions == everything else None
+    layout = square or _row_layout(folding.columns, held, max(groups), most_cluster)
     looped = not isinstance(folding.columns, int) or layout.block_columns < folding.columns
-    emitter = PatchEmitter(region, layout, folding.rows, folding.columns, looped=looped)
+    patch = region, layout, folding.rows, folding.columns
+    emitter = StripEmitter(*patch) if square and looped and is_hopper else PatchEmitter(*patch, looped=looped)
     _emit(emitter, folding, reductions)
     name, clusters = region.constant(layout), ceil_div(folding.rows, layout.block_rows)
     lines = [
@@ -47,7 +52,7 @@ def lower_rows(region: Region) -> Kernel:
         *emitter.waiting_lines(prefetch=held == LANES),
     ]
     resident_threads = MOST_THREADS if layout.down == 1 else MOST_THREADS // 2
-    config = RowsConfig(layout.threads, resident_threads // layout.threads, emitter.scratch_bytes)
+    config = RowsConfig(layout.threads, resident_threads // layout.threads, emitter.shared_bytes)
     summary = f"rows, {layout.row_threads} threads a row" if layout.down == 1 else "tiles, reducing down columns"
     summary += f", in clusters of {layout.cluster}" * (layout.cluster > 1) + ", in passes" * looped
     body = region.function("body", "block, thread, scratch", lines)
@@ -81,7 +86,7 @@ def _emit(emitter: PatchEmitter, folding: Folding, reductions: list[Reduce]) -> 
             store(*output)
 
 
-def _square_layout(region: Region, reductions: list[Reduce], folding: Folding) -> Layout | None:
+def _square_layout(region: Region, reductions: list[Reduce], folding: Folding, most_cluster: int) -> Layout | None:
     """For a region with a large tensor that is contiguous across its rows, not along them."""
     rows, columns = folding.rows, folding.columns
     down = axis(ROW, rows, "", [0], LANES, 1)  # a lane, if rows have any, stays apart when its run is divided
@@ -90,12 +95,15 @@ def _square_layout(region: Region, reductions: list[Reduce], folding: Folding) -
     read = [(reduction.x, reduced_source(reduction, row, column)[0]) for reduction in reductions]
     if columns == 1 or not contiguous_along(region, stored, read, [step], rows * columns):
         return None
-    row_threads = min(power_of_two(-(-region.rough(columns) // LANES)), SQUARE_THREADS // LEAST_DOWN)
+    wanted = power_of_two(-(-region.rough(columns) // LANES))
+    row_threads = min(wanted, SQUARE_THREADS // LEAST_DOWN)
     tall = min(max(LEAST_DOWN, LEAST_THREADS // row_threads), WARP)
-    return Layout(row_threads * tall, row_threads, LANES, 1, tall)
+    return Layout(
+        row_threads * tall, row_threads, LANES, 1, tall, min(wanted // row_threads, most_cluster, STRIP_CLUSTER)
+    )
 
 
-def _row_layout(columns: Size, held: int, group: int) -> Layout:
+def _row_layout(columns: Size, held: int, group: int, most_cluster: int) -> Layout:
     """A row's threads cover a whole number of its largest groups at each run."""
     lanes = math.gcd(LANES, common_factor(columns))
     if not isinstance(columns, int):
@@ -103,7 +111,7 @@ def _row_layout(columns: Size, held: int, group: int) -> Layout:
     count, runs, most_runs = columns // lanes, min(held // lanes, MOST_RUNS), min(MOST_HELD // lanes, 2 * MOST_RUNS)
     # In a large grid an SM should hold a second block, which loads while the first reduces.
     most_threads = MOST_THREADS if held == LANES else MOST_THREADS // 2
-    cluster = min(power_of_two(-(-count // (most_threads * most_runs))), MOST_CLUSTER)
+    cluster = min(power_of_two(-(-count // (most_threads * most_runs))), most_cluster)
     count = -(-count // cluster)
     if held > LANES and count > most_threads * runs:
         runs = most_runs

@@ -29,16 +29,18 @@ def few_rows(
     *,
     locate: Any,
     weights: Any,
-    scales: tuple[Any, Any],
+    panels: tuple[Any, Any],
     fill_rows: Any,
     fill_columns: Any,
     epilogue: Any,
 ) -> Callable[..., None]:
     """The tensor maps are the left operand, then the weights of each group's panels.
 
+    `panels` give each panel's scales along K or, for 16-bit tokens, its dequantized weights.
     With a prologue, `fill_rows` also writes the whole left operand to shared memory, and every worker calls it.
     """
-    load_range, multiply_range = _loader(config), _multiplier(config, *scales)
+    load_range = _loader(config)
+    multiply_range = (_multiplier if config.token_itemsize == 1 else _dequantizing_multiplier)(config, *panels)
     row_threads, has_prologue = config.panel_width // STAGED_RUN, config.resident_steps > 0
 
     def kernel(args: Any) -> None:
@@ -50,7 +52,7 @@ def few_rows(
         share = div(steps + config.parts - 1, config.parts)
         first, last = int32(part * share), int32(min(steps, (part + 1) * share))
         if thread == config.workers:
-            init_ring(config, 4 * config.panels)
+            init_ring(config, 1, 4 * config.panels)
             owned = div(config.tokens - rank + config.cluster - 1, config.cluster)
             pipeline.init_barrier(landed, 1)
             pipeline.expect_bytes(landed, config.panels * config.parts * owned * config.panel_width * 4)
@@ -119,11 +121,27 @@ def _loader(config: FewRowsConfig) -> Any:
                 _load_weights(config, first_slot + slot, first_map, step, column)
             if not config.resident_steps:
                 to = stage_at(config, first_slot + slot) + config.panels * config.weight_bytes
-                pipeline.load_box(to, pipeline.tensor_map(0), (step * K_STEP, 0, 0), full(config, first_slot + slot))
+                for box in range(config.token_itemsize):
+                    corner, landed = (step * K_STEP + box * K_STEP // 2, 0, 0), full(config, first_slot + slot)
+                    pipeline.load_box(to + box * config.token_box_bytes, pipeline.tensor_map(0), corner, landed)
             slot, phase = advance(slot, phase, config.ring_stages)
         threads.let_next_kernel_start()  # only now, so that its prefetch fills the gap in which this kernel drains
 
     return device(load_range)
+
+
+@device
+def _own_corner() -> tuple[Any, Any]:
+    """The first of a thread's two weight rows, and of its pairs along the other axis."""
+    lane = special("laneid")
+    return mod(div(special("tid.x"), WARP), 4) * 16 + div(lane, 4), mod(lane, 4) * 2
+
+
+@device
+def _operands(config: FewRowsConfig, slot: Any, panel: Any, step: Any) -> tuple[Any, Any]:
+    at, resident = stage_at(config, slot), shared_start() + config.buffers_at + step * config.token_bytes
+    tokens = resident if config.resident_steps else at + config.panels * config.weight_bytes
+    return at + panel * config.weight_bytes, tokens
 
 
 def _multiplier(config: FewRowsConfig, first_scales: Any, second_scales: Any) -> Any:
@@ -131,8 +149,7 @@ def _multiplier(config: FewRowsConfig, first_scales: Any, second_scales: Any) ->
 
     @device
     def scales_at(args: Any, group: Any, column: Any, panel: Any, k: Any) -> Any:
-        token = mod(special("laneid"), 4) * 2
-        own_column = mod(div(special("tid.x"), WARP), 4) * 16 + div(special("laneid"), 4)
+        own_column, token = _own_corner()
         if panel == 0:
             return first_scales(args, group, token, column, own_column, k)
         return second_scales(args, group, token, column, own_column, k)
@@ -141,10 +158,7 @@ def _multiplier(config: FewRowsConfig, first_scales: Any, second_scales: Any) ->
         sums, partial = tensor_cores.zero_sums(config.tokens), tensor_cores.unset_sums(config.tokens)
         slot, phase, upcoming = int32(0), int32(0), scales_at(args, group, column, panel, first * K_STEP)
         for step in range(first, last):
-            at = stage_at(config, first_slot + slot)
-            resident = shared_start() + config.buffers_at + step * config.token_bytes
-            weights = at + panel * config.weight_bytes
-            tokens = resident if config.resident_steps else at + config.panels * config.weight_bytes
+            weights, tokens = _operands(config, first_slot + slot, panel, step)
             for k in range(0, K_STEP, config.k_group):
                 scales, upcoming = upcoming, scales_at(args, group, column, panel, step * K_STEP + k + config.k_group)
                 if k == 0:
@@ -153,6 +167,26 @@ def _multiplier(config: FewRowsConfig, first_scales: Any, second_scales: Any) ->
                 if k == last_k:
                     pipeline.arrive_once(empty(config, first_slot + slot), special("laneid"), 1)
                 sums = tensor_cores.promote(sums, partial, 0, scales)
+            slot, phase = advance(slot, phase, config.ring_stages)
+        return sums
+
+    return device(multiply_range)
+
+
+def _dequantizing_multiplier(config: FewRowsConfig, first_weights: Any, second_weights: Any) -> Any:
+    def multiply_range(args: Any, group: Any, column: Any, panel: Any, first_slot: Any, first: Any, last: Any) -> Any:
+        """The generated functions wait for the stage themselves, once they have asked for the scales."""
+        sums, partial = tensor_cores.zero_sums(config.tokens), tensor_cores.unset_sums(config.tokens)
+        slot, phase, (own_column, own_k) = int32(0), int32(0), _own_corner()
+        for step in range(first, last):
+            (codes, tokens), landed = _operands(config, first_slot + slot, panel, step), full(config, first_slot + slot)
+            if panel == 0:
+                weights = first_weights(args, group, column, own_column, step, own_k, codes, landed, phase)
+            else:
+                weights = second_weights(args, group, column, own_column, step, own_k, codes, landed, phase)
+            partial = tensor_cores.products_of_registers(partial, weights, tokens, config.formats)
+            pipeline.arrive_once(empty(config, first_slot + slot), special("laneid"), 1)
+            sums = tensor_cores.promote(sums, partial, 0, ())
             slot, phase = advance(slot, phase, config.ring_stages)
         return sums
 

@@ -16,10 +16,10 @@ from fp8ir.backends.cuda.device.arithmetic import (
     where,
 )
 from fp8ir.backends.cuda.device.formats import convert, reinterpret
-from fp8ir.backends.cuda.device.memory import load, prefetch, shared, store
+from fp8ir.backends.cuda.device.memory import finish_copies, load, own_places, prefetch, shared, start_copies, store
 from fp8ir.backends.cuda.device.pipeline import wait
 from fp8ir.backends.cuda.device.staging import device
-from fp8ir.backends.cuda.device.tensor_cores import to_box
+from fp8ir.backends.cuda.device.tensor_cores import from_box, from_operand, to_box
 from fp8ir.backends.cuda.device.threads import (
     across_row,
     across_run,
@@ -31,12 +31,13 @@ from fp8ir.backends.cuda.device.threads import (
     wait_for_previous_kernel,
 )
 from fp8ir.backends.cuda.skeletons.few_rows import few_rows
-from fp8ir.backends.cuda.skeletons.gemm import gemm, wait_for_box
+from fp8ir.backends.cuda.skeletons.gemm import gemm
 from fp8ir.backends.cuda.skeletons.rows import rows
 
 __all__ = [
     "FewRowsConfig", "GemmConfig", "Layout", "RowsConfig", "across_row", "across_run", "arrange", "column_of",
-    "convert", "device", "div", "few_rows", "fold", "gemm", "indices", "inf", "libdevice", "load", "maximum", "minimum",
-    "mod", "nan", "only", "prefetch", "quotient", "reinterpret", "row_of", "rows", "shared", "shift", "spread", "store",
-    "to_box", "wait", "wait_for_box", "wait_for_previous_kernel", "where",
+    "convert", "device", "div", "few_rows", "finish_copies", "fold", "from_box", "from_operand", "gemm", "indices",
+    "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch", "quotient",
+    "reinterpret", "row_of", "rows", "shared", "shift", "spread", "start_copies", "store", "to_box", "wait",
+    "wait_for_previous_kernel", "where",
 ]  # fmt: skip

@@ -20,7 +20,7 @@ def stage_at(config: ProductConfig, slot: Number) -> Scalar:
 
 @staged
 def full(config: ProductConfig, slot: Number) -> Scalar:
-    """Slot `config.stages` is not a stage's: its two barriers guard the epilogue's tables."""
+    """Slot `config.stages` is not a stage's: its two barriers guard what the epilogue reads and writes."""
     return shared_start() + config.barriers_at + scalar(slot, I32) * 16
 
 
@@ -30,9 +30,9 @@ def empty(config: ProductConfig, slot: Number) -> Scalar:
 
 
 @staged
-def init_ring(config: ProductConfig, readers: Number) -> None:
+def init_ring(config: ProductConfig, writers: Number, readers: Number) -> None:
     for slot in range(config.stages):
-        init_barrier(full(config, slot), 1)
+        init_barrier(full(config, slot), writers)
         init_barrier(empty(config, slot), readers)
 
 

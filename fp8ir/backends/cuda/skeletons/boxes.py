@@ -1,0 +1,74 @@
+"""The large matmul's epilogue, and the tile in shared memory through which its result leaves.
+
+TMA moves that tile in boxes. It may first hold the same tile of an input, such as a residual, which the epilogue then
+overwrites. The warps that multiply only read and write shared memory: a fence and a TMA store of their own would
+idle the tensor cores for about 400 cycles a box.
+"""
+
+from typing import Any
+
+from fp8ir.backends.cuda.config import WARP, GemmConfig
+from fp8ir.backends.cuda.device import pipeline, tensor_cores
+from fp8ir.backends.cuda.device.memory import shared_start
+from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, scalar
+from fp8ir.backends.cuda.device.staging import device, staged, unrolled
+from fp8ir.backends.cuda.device.threads import div, mod, special
+from fp8ir.backends.cuda.skeletons.ring import full
+
+
+@staged
+def _box_at(config: GemmConfig, chunk: Number, top: Number) -> Scalar:
+    line = scalar(chunk, I32) * config.height + top
+    return shared_start() + config.buffers_at + line * (config.chunk * config.store_itemsize)
+
+
+@device
+def _is_boxed(config: GemmConfig, tile: Any, top: Any) -> Any:
+    """TMA drops the rows past the result's end, but not those that belong to the next batch or group."""
+    return not config.stacks_rows or tile.row + top + config.box_rows <= tile.row_end
+
+
+def box_movers(config: GemmConfig) -> tuple[Any, Any]:
+    """For a thread of the serving warps, to load and to store its share of a tile's boxes."""
+    down, servers = config.height // config.box_rows, config.serving_warps * WARP
+
+    @device
+    def find(tile: Any, box: Any, m: Any) -> tuple[Any, Any, Any]:
+        chunk, top = div(box, down), mod(box, down) * config.box_rows
+        corner = tile.column + chunk * config.chunk, tile.row + top + (tile.group * m if config.batched else 0), 0
+        return _box_at(config, chunk, top), corner, top
+
+    def load_boxes(tile: Any, box: Any, m: Any) -> None:
+        for first in range(0, config.loaded_boxes, servers):
+            if first + box < config.boxes:
+                (at, corner, _), landed = find(tile, first + box, m), full(config, config.stages)
+                pipeline.expect_bytes(landed, config.box_bytes)
+                pipeline.load_box(at, pipeline.tensor_map(2 + config.panels), corner, landed)
+
+    def store_boxes(tile: Any, box: Any, m: Any) -> None:
+        pipeline.publish_writes()  # those of the epilogue, which the barrier has ordered before this
+        for first in range(0, config.boxes, servers):
+            at, corner, top = find(tile, first + box, m)
+            if first + box < config.boxes and _is_boxed(config, tile, top):
+                pipeline.store_box(pipeline.tensor_map(1 + config.panels), corner, at)
+        pipeline.commit_stores()
+
+    return device(load_boxes), device(store_boxes)
+
+
+def finisher(config: GemmConfig, epilogue: Any) -> Any:
+    chunks = config.panel_width // config.chunk
+
+    def finish_chunk(chunk: int, state: Any) -> None:
+        args, tile, sums, warp = state
+        lane, top, left = special("laneid"), warp * config.warp_rows, chunk * config.chunk
+        first = tensor_cores.columns_of(sums, chunk, config.chunk)
+        second = tensor_cores.columns_of(sums, chunk + chunks * (config.panels - 1), config.chunk)
+        own_row, own_column = div(lane, 4), mod(lane, 4) * 2
+        epilogue(
+            args, tile.group, tile.row + top + own_row, tile.row_end, tile.column + left + own_column,
+            top + own_row, left + own_column, shared_start() + config.tables_at, first, second,
+            _is_boxed(config, tile, top), _box_at(config, chunk, top),
+        )  # fmt: skip
+
+    return unrolled(device(finish_chunk), chunks)
