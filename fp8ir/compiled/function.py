@@ -11,8 +11,9 @@ import torch
 
 from fp8ir.backends import Call
 from fp8ir.compiled.base import MAX_CALLS, Compiled, Sized, describe, recognizer, remember
-from fp8ir.compiled.outputs import NoBackward, needs_grad, overlap_test, write_back
-from fp8ir.executable import Executable
+from fp8ir.compiled.gradients import Forward, Pullback, Recomputed, autocast_dtypes
+from fp8ir.compiled.outputs import overlap_test, write_back
+from fp8ir.executable import Executable, Plan
 from fp8ir.frontend.errors import Refused, Untraceable
 from fp8ir.frontend.record import TRACING
 from fp8ir.frontend.state import Snapshot
@@ -59,6 +60,7 @@ class CompiledFunction(Compiled):
         self._fn, self._strict, self._dynamic = fn, strict, dynamic
         self._traces: dict[Trace, tuple[Hashable, Executable]] = {}
         self._scopes: dict[tuple[int, ...], Scope] = {}
+        self._pullbacks: dict[Hashable, CompiledFunction] = {}
         self._untraceable: dict[Hashable, None] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,9 +82,9 @@ class CompiledFunction(Compiled):
                     return self._fall_back(reason, key, args, kwargs)
             scope.recent, inputs = bound, [*tensors, *bound.captured]
         trace, tracked = bound.trace, bound.tracked
-        if trace.graph.updates and (tracked or bound.overlaps(inputs)):
+        if (trace.graph.updates and bound.overlaps(inputs)) or (tracked and not _can_recompute(bound)):
             return self._fn(*args, **kwargs)
-        results = NoBackward.apply(bound.call, *inputs) if tracked else bound.call(inputs)  # type: ignore[no-untyped-call]
+        results = self._differentiable(bound, scope, (args, kwargs), inputs) if tracked else bound.call(inputs)
         if trace.graph.updates:
             write_back(trace.graph, results, inputs)
         if trace.returned_inputs:
@@ -102,6 +104,24 @@ class CompiledFunction(Compiled):
     def traces(self) -> list[Graph]:
         return [trace.graph for trace in self._traces]
 
+    @property
+    def backward_plans(self) -> list[Plan]:
+        """The plans that backward passes have built so far."""
+        return [plan for pullback in self._pullbacks.values() for plan in pullback.plans]
+
+    def _differentiable(self, bound: Bound, scope: Scope, call: Any, inputs: Sequence[torch.Tensor]) -> Any:
+        outline, _, objects = flatten(call)
+        forward = Forward(self._fn, bound.trace, scope.state, outline, objects, autocast_dtypes(), self._pullback)
+        return Recomputed.apply(bound.call, forward, *inputs)  # type: ignore[no-untyped-call]
+
+    def _pullback(self, forward: Forward, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> "CompiledFunction":
+        with self._lock:
+            if (key := (forward.trace, wanted, given)) not in self._pullbacks:
+                pullback = Pullback(forward, wanted, given)
+                compiled = CompiledFunction(pullback, self._backend, self._strict, pullback.symbolic_axes, frozen=False)
+                remember(self._pullbacks, key, compiled, MAX_TRACES)
+            return self._pullbacks[key]
+
     def _take_apart(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Sequence[torch.Tensor], Scope, Hashable]:
@@ -117,7 +137,7 @@ class CompiledFunction(Compiled):
         scope = self._scopes.get(identities)
         if scope is None or not scope.state.is_current():
             scope = self._new_scope(identities, objects)
-        autocast = torch._C._is_any_autocast_enabled() and _autocast_dtypes()
+        autocast = torch._C._is_any_autocast_enabled() and autocast_dtypes()
         return tensors, scope, (outline, torch.is_grad_enabled(), torch.get_default_dtype(), autocast)
 
     def _new_scope(self, identities: tuple[int, ...], objects: Sequence[Any]) -> Scope:
@@ -149,10 +169,9 @@ class CompiledFunction(Compiled):
             call = _across_devices(trace, sized.executable.plan(sized.sizes).program.bind(sized.sizes))
             captured = trace.captured_from(scope.state)
             inputs, package = [*tensors, *captured], _packager(trace, sized.sizes)
-            tracked, tests = (
-                trace.used_grad_mode and needs_grad(inputs),
-                (recognizer(inputs), overlap_test(trace.graph, inputs)),
-            )
+            needs_grad = any(x.requires_grad for x in inputs) and not isinstance(self._fn, Pullback)
+            tracked = trace.used_grad_mode and needs_grad
+            tests = recognizer(inputs), overlap_test(trace.graph, inputs)
             bound = Bound(trace, captured, describe(captured), call, package, key[0], tracked, *tests)
             return remember(scope.calls, key, bound, MAX_CALLS)
 
@@ -197,8 +216,9 @@ class _Method:
         return functools.partial(found, self._instance) if name in ("plan", "warmup") else found
 
 
-def _autocast_dtypes() -> Hashable:
-    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+def _can_recompute(bound: Bound) -> bool:
+    """Not from inputs that it has overwritten, nor where one captured tensor may be derived from another."""
+    return torch.is_grad_enabled() and not bound.trace.graph.updates and all(x.is_leaf for x in bound.captured)
 
 
 def _across_devices(trace: Trace, call: Call) -> Call:

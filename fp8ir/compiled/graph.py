@@ -7,7 +7,7 @@ import torch
 
 from fp8ir.backends import Call
 from fp8ir.compiled.base import MAX_CALLS, Compiled, Sized, describe, remember
-from fp8ir.compiled.outputs import NoBackward, needs_grad, overlap_test, write_back
+from fp8ir.compiled.outputs import overlap_test, write_back
 from fp8ir.frontend.build import refuse_opaque
 from fp8ir.frontend.errors import Untraceable, user_location
 from fp8ir.frontend.record import TRACING
@@ -23,6 +23,18 @@ class Bound(NamedTuple):
     """The declared strides of each input that has others."""
     device: torch.device
     overlaps: Callable[[Sequence[torch.Tensor]], bool]
+
+
+class _Underived(torch.autograd.Function):
+    """The IR has no `detach` or custom derivatives. Results join autograd's graph so that none is missed silently."""
+
+    @staticmethod
+    def forward(_: Any, call: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(call(inputs))
+
+    @staticmethod
+    def backward(_: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise Fp8irError("gradients do not flow through a Graph. Compile the function that it was traced from.")
 
 
 class CompiledGraph(Compiled):
@@ -44,7 +56,7 @@ class CompiledGraph(Compiled):
         self._check_arguments(args, kwargs)
         key = describe(args)
         call, copies, device, overlaps = self._calls.get(key) or self._bind(args, key)
-        tracked = needs_grad(args)
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args)
         if self._graph.updates and overlaps(args):
             self._refuse("updates an argument that shares memory with another. Clone one of them.")
         if self._graph.updates and tracked:
@@ -53,7 +65,7 @@ class CompiledGraph(Compiled):
         for position, strides in copies.items():
             tensor = args[position]
             inputs[position] = tensor.new_empty_strided(tensor.shape, strides, device=device).copy_(tensor)
-        results = NoBackward.apply(call, *inputs) if tracked else call(inputs)  # type: ignore[no-untyped-call]
+        results = _Underived.apply(call, *inputs) if tracked else call(inputs)  # type: ignore[no-untyped-call]
         if self._graph.updates:
             write_back(self._graph, results, args)
             pairs = zip(self._graph.results, results, strict=True)

@@ -1,28 +1,10 @@
 """What happens to a program's results on their way to the caller."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
 
 import torch
 
-from fp8ir.backends import Call
-from fp8ir.ir import Fp8irError, Graph
-
-
-def needs_grad(inputs: Sequence[torch.Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-
-
-class NoBackward(torch.autograd.Function):
-    """Keeps the results in autograd's graph, so that a backward pass fails instead of missing them."""
-
-    @staticmethod
-    def forward(_: Any, call: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(call(inputs))
-
-    @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise Fp8irError("gradients do not flow through fp8ir.compile. Train with the uncompiled function.")
+from fp8ir.ir import Graph
 
 
 def write_back(graph: Graph, results: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 from fp8ir.frontend import grouped_mm, library, scaled_mm
 from fp8ir.frontend.aten import rule_for
 from fp8ir.frontend.aten.indexing import MOST_BOUNDARIES
+from fp8ir.frontend.derivatives import DECOMPOSITIONS
 from fp8ir.frontend.sizes import symbols_of
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def simplify(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
     if _updates_statistics(op, args):
         recorder.give_up(f"{op} updates running statistics. Call eval(), or leave this layer out.")
     if op in _SPECIAL and (result := _SPECIAL[op](recorder, *args, **kwargs)) is not NotImplemented:
+        return result
+    if op in DECOMPOSITIONS and (result := DECOMPOSITIONS[op](*args, **kwargs)) is not NotImplemented:
         return result
     if rule_for(op) or op.overloadpacket in _KEPT_WHOLE or asks_for_metadata(op):
         return NotImplemented

@@ -4,12 +4,13 @@ Callers check the arguments. A schema has no list of optional ints, so in a bloc
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8ir.ir import ALL, Block
+from fp8ir.ir import ALL, Block, Fp8irError
 from fp8ir.ir.types import block_grid
 from fp8ir.rounding import e4m3_or_nan, round_to_odd
 
@@ -32,9 +33,42 @@ def _define(
         _LIBRARY.impl(name, eager, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, empty_result, "Meta")  # type: ignore[no-untyped-call]
         op: Callable[..., Tensor] = getattr(torch.ops.fp8ir, name).default
+        _LIBRARY.impl(name, partial(_under_autograd, op, eager), "Autograd")  # type: ignore[no-untyped-call]
         return op
 
     return register
+
+
+def _under_autograd(op: Callable[..., Tensor], eager: Callable[..., Tensor], *args: Any) -> Tensor:
+    """An op's derivative is that of its plain PyTorch, unless gradients would be rounded to FP8 and mostly lost."""
+    if not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)):
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+    if op is matmul or (op is cast and args[1].itemsize == 1):
+        return _WithoutDerivative.apply(op, *args)  # type: ignore[no-any-return,no-untyped-call]
+    return eager(*args)
+
+
+class _WithoutDerivative(torch.autograd.Function):
+    """The refusal is an op, so that it comes when a backward pass runs and not when one is traced."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Callable[..., Tensor], *args: Any) -> Tensor:
+        ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in (op, *args)]
+        return op(*args)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        wanted = zip(ctx.kinds, ctx.needs_input_grad, strict=True)
+        return tuple(no_gradient(gradient.detach(), *kind) if is_wanted else None for kind, is_wanted in wanted)
+
+
+@_define("Tensor gradient, SymInt[] shape, ScalarType dtype", lambda x, shape, dtype: x.new_empty(shape, dtype=dtype))
+def no_gradient(*_: Any) -> Tensor:
+    raise Fp8irError(
+        "gradients do not flow through FP8 codes. Train with quantize_model(training=True), write an "
+        "autograd.Function, or detach the input."
+    )
 
 
 @_define("Tensor x, ScalarType dtype, bool saturate", lambda x, dtype, _: torch.empty_like(x, dtype=dtype))

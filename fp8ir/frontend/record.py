@@ -16,11 +16,13 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8ir.frontend import decompose
+from fp8ir.frontend.derivatives import attention
 from fp8ir.frontend.errors import Refused, Untraceable, user_location
 from fp8ir.frontend.sizes import TokenSizes, symbols_of
 from fp8ir.frontend.tensors import CODE_DTYPES, PLAIN_TENSORS, brief
@@ -77,6 +79,7 @@ class Recorder(TorchDispatchMode):
         self.fp8_symbols: set[Any] = set()
         self._fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
         self._known: dict[int, tuple[FakeTensor, Value]] = {}
+        self._began_in_grad_mode = torch.is_grad_enabled()
         self._refusal: Fp8irError | None = None
 
     def add_input(self, tensor: torch.Tensor, position: int = -1, is_literal: bool = False) -> FakeTensor:
@@ -129,7 +132,7 @@ class Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             args, kwargs = tree_map_only(torch.Tensor, self.fake_of, (args, kwargs or {}))
             self.last_operands = _tensors((args, kwargs))
-            self.used_grad_mode |= torch.is_grad_enabled()
+            self.used_grad_mode |= torch.is_grad_enabled() or (self._began_in_grad_mode and _in_custom_function())
             with self:
                 result = decompose.simplify(self, op, args, kwargs)
             return self.record(op, args, kwargs) if result is NotImplemented else result
@@ -207,6 +210,8 @@ class _PythonCalls(TorchFunctionMode):
         for tensor in args:
             if isinstance(tensor, torch.Tensor):
                 self._recorder.fake_of(tensor)
+        if function is scaled_dot_product_attention:
+            function = attention
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") is not None and not _tensors(args):
             return function(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])  # only there are values kept
         try:
@@ -215,6 +220,11 @@ class _PythonCalls(TorchFunctionMode):
                 return function(*args, **kwargs)
         except _REFUSALS as error:
             raise _refused(name, error) from None
+
+
+def _in_custom_function() -> bool:
+    """An `autograd.Function` switches both of autograd's modes off, where `no_grad` leaves the forward one on."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _refused(what: str, error: Exception) -> Refused:

@@ -9,7 +9,8 @@ import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,10 @@ class Snapshot:
         self._tokens: list[object] = []
         self._identical = _Checks()
         self._equal = _Checks()
-        self._undo: list[Callable[[], None]] = []
+        self._savers: list[Callable[[], Callable[[], None]]] = []
+        """Each notes what one place holds now, and gives the function that puts it back."""
         self._walk(roots)
+        self._undo = [save() for save in self._savers]
         self.key = tuple(self._tokens)
 
     def is_current(self) -> bool:
@@ -59,6 +62,16 @@ class Snapshot:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+
+    @contextmanager
+    def reinstated(self) -> Iterator[None]:
+        """This state for a moment, whatever has changed since."""
+        with ExitStack() as stack:
+            if not self.is_current():
+                for save in self._savers:
+                    stack.callback(save())
+                self.restore()
+            yield
 
     def _walk(self, roots: Iterable[Any]) -> None:
         self._pending = deque(("", root) for root in roots)
@@ -113,17 +126,17 @@ class Snapshot:
         self._pending += [(f"{name}_{index}", item) for index, item in enumerate(items)]
         if isinstance(items, set):
             self._equal.add(items.copy)
-            self._undo.append(partial(_refill, items, items.update, items.copy()))
+            self._savers.append(lambda: partial(_refill, items, items.update, items.copy()))
         elif isinstance(items, list | deque):
             self._equal.add(items.__len__)
-            self._undo.append(partial(_refill, items, items.extend, list(items)))
+            self._savers.append(lambda: partial(_refill, items, items.extend, list(items)))
             for index in range(len(items)):
                 self._identical.add(partial(items.__getitem__, index))
 
     def _visit_dict(self, name: str, items: dict[Any, Any], skipped: Iterable[str] = ()) -> None:
         """By dict's own methods: a subclass's may do anything."""
         self._equal.add(partial(dict.__len__, items))
-        self._undo.append(partial(_refill, items, items.update, dict(dict.items(items))))
+        self._savers.append(lambda: partial(_refill, items, items.update, dict(dict.items(items))))
         keys = [key for key in dict.keys(items) if key not in skipped]
         self._tokens.append(tuple(map(scalar_key, keys)))
         for key in keys:
@@ -140,9 +153,9 @@ class Snapshot:
                     self._visit_attribute(f"{name}_{slot}", value, slot)
 
     def _visit_attribute(self, name: str, owner: Any, attribute: str) -> None:
-        value = self._identical.add(partial(getattr, owner, attribute, _MISSING))
-        self._pending.append((name, value))
-        self._undo.append(partial(_put_back, partial(getattr, owner, attribute, _MISSING), value, owner, attribute))
+        read = partial(getattr, owner, attribute, _MISSING)
+        self._pending.append((name, self._identical.add(read)))
+        self._savers.append(lambda: partial(_put_back, read, read(), owner, attribute))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -177,7 +190,7 @@ class Snapshot:
         value = self._identical.add(read)
         self._tokens.append(name)
         self._pending.append((name, value))
-        self._undo.append(partial(_put_back, read, value, owner, name))
+        self._savers.append(lambda: partial(_put_back, read, read(), owner, name))
 
 
 class _Checks(list[tuple[Callable[[], Any], Any]]):

@@ -115,19 +115,6 @@ def test_an_input_that_is_returned_is_that_input():
     assert first is x and second is y
 
 
-def test_gradients_are_never_lost_silently(device):
-    layer, x = torch.nn.Linear(8, 8, device=device), torch.randn(4, 8, device=device)
-    fast = fp8ir.compile(layer)
-    with pytest.raises(fp8ir.Fp8irError, match="gradients do not flow"):
-        (fast(x) + layer(x)).sum().backward()
-    with torch.no_grad():
-        assert not fast(x).requires_grad
-    with torch.inference_mode():
-        torch.testing.assert_close(fp8ir.compile(layer)(x * 2), layer(x * 2))
-    assert not fp8ir.compile(torch.no_grad()(layer.forward))(x).requires_grad
-    assert len(fast.plans) == 1
-
-
 def test_a_write_to_a_tensor_that_needs_gradients_keeps_them():
     x = torch.ones(2, 2, requires_grad=True)
     fp8ir.compile(lambda h: h.mul_(3))(x + 0).sum().backward()
