@@ -31,7 +31,9 @@ def remember(cache: dict[KeyT, ValueT], key: KeyT, value: ValueT, limit: int) ->
 def describe(tensors: Iterable[torch.Tensor]) -> Hashable:
     """All that decides whether the same launches serve other tensors."""
     try:
-        return tuple([(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad) for t in tensors])
+        return tuple(
+            [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad, t.is_neg()) for t in tensors]
+        )
     except RuntimeError:
         raise Fp8irError("an input is sparse, nested or has no memory. Pass dense tensors.", user_location()) from None
 

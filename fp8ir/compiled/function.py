@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8ir.backends import Call
+from fp8ir.backends import Call, cuda
 from fp8ir.compiled.base import MAX_CALLS, Compiled, Sized, describe, recognizer, remember
 from fp8ir.compiled.gradients import Forward, Pullback, Recomputed, autocast_dtypes
 from fp8ir.compiled.outputs import overlap_test, write_back
@@ -182,6 +182,8 @@ class CompiledFunction(Compiled):
         for trace, (traced_key, executable) in self._traces.items():
             if traced_key == key and (sizes := trace.sizes_for([*tensors, *trace.captured_from(state)])) is not None:
                 return trace, Sized(executable, sizes, [*tensors, *trace.captured_from(state)])
+        if self._backend in ("auto", "cuda") and (gpus := [x.device for x in (*tensors, *state.tensors) if x.is_cuda]):
+            cuda.prepare(gpus[0])
         trace = trace_call(self._fn, args, kwargs, state, self._strict, self._dynamic)
         sizes = trace.sizes_for(inputs := [*tensors, *trace.captured_from(state)])
         assert sizes is not None

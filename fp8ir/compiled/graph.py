@@ -120,7 +120,7 @@ class CompiledGraph(Compiled):
         executable, sizes, _ = self._sized(args, {})
         copies = {}
         for position, (param, tensor) in enumerate(zip(self._graph.params, args, strict=True)):
-            if tensor.device != executable.device or not has_layout(tensor, param.type, dict(sizes)):
+            if tensor.device != executable.device or tensor.is_neg() or not has_layout(tensor, param.type, dict(sizes)):
                 copies[position] = [evaluate(stride, sizes) for stride in param.type.strides]
                 try:
                     Relayout(Param(param.name, param.type.substitute(sizes)), tuple(copies[position]))

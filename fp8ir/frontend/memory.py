@@ -9,6 +9,7 @@ from fp8ir.frontend.errors import Untraceable
 from fp8ir.ir import (
     Bitcast,
     Concat,
+    DType,
     Node,
     Opaque,
     Operand,
@@ -76,6 +77,10 @@ def _scatter(view: Alias, part: Node) -> Node:
     """`view.x`, with what the view shows replaced by `part`."""
     whole = view.x
     match view:
+        case Bitcast() if whole.dtype is DType.i1:
+            raise Untraceable(
+                "this writes numbers into the bytes of booleans. Clone the view first.", current_location()
+            )
         case Bitcast():
             return Bitcast(part, whole.dtype)
         case Transpose(_, permutation):

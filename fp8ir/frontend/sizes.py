@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
 
@@ -66,6 +65,8 @@ class TokenSizes(ShapeEnv):
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], axes: Collection[Axis]) -> None:
+        from torch._dynamo.source import ConstantSource  # a second's work, during which the kernel builders start
+
         super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         lengths = {length for tensor in tensors for length in tensor.shape}
         stand_in = min(set(range(2, len(lengths) + 3)) - lengths)  # equal to no real size, so that no mistake fits

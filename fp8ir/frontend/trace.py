@@ -54,7 +54,7 @@ class Trace:
         if 0 in sizes.values() or not self.guards.hold_for(sizes):
             return None
         for tensor, param, device in zip(inputs, params, self.input_devices, strict=True):
-            if tensor.device != device or not has_shape(tensor, param.type, sizes):
+            if tensor.device != device or tensor.is_neg() or not has_shape(tensor, param.type, sizes):
                 return None
             slower = alignment(tensor) == ALIGNED > param.type.layout.align
             if device == self.device and (slower or not has_layout(tensor, param.type, sizes)):

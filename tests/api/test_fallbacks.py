@@ -77,6 +77,7 @@ EAGER = {
     "mutating_op": lambda x: (y := x + 1, increment(y)),
     "batch_statistics": lambda x: (mean := torch.zeros(8), F.batch_norm(x, mean, torch.ones(8), training=True)),
     "no_fake_data": lambda x: x.tensor_split(torch.tensor([1, 3]), 1),
+    "bytes_of_booleans": lambda x: (x > 0).view(torch.int8).mul_(2),
     "swallowed": swallowing,
     "diagonal": writes_through_a_diagonal,
 }
@@ -95,3 +96,12 @@ def test_a_function_without_a_graph_runs_eagerly_with_one_warning(name):
     with pytest.raises(fp8ir.Fp8irError) as caught:
         fp8ir.compile(fn, strict=True)(x)
     assert caught.value.location.file == __file__
+
+
+def test_a_negated_view_is_not_read_as_its_memory(device):
+    x = torch.ones(2, 4, device=device)
+    function, graph = fp8ir.compile(lambda x: x * 2), fp8ir.compile(fp8ir.trace(lambda x: x * 2, x))
+    assert function(x).eq(2).all() and graph(x).eq(2).all()
+    with pytest.warns(UserWarning, match="uncompiled"):
+        assert function(torch._neg_view(x)).eq(-2).all()
+    assert graph(torch._neg_view(x)).eq(-2).all()
