@@ -7,10 +7,12 @@ from typing import Any
 from torch import fx
 
 from fp8ir import backends
+from fp8ir.backends import cuda
 from fp8ir.compiled.function import CompiledFunction
 from fp8ir.dynamo import cuda_graphs
 from fp8ir.dynamo.attention import simplify_attention
 from fp8ir.dynamo.direct import compile_directly
+from fp8ir.dynamo.nodes import device_of
 from fp8ir.executable import Plan
 from fp8ir.ir import Fp8irError, Graph
 
@@ -46,6 +48,8 @@ class Backend:
             raise Fp8irError(f"there is no mode {mode!r}. Choose from {', '.join(_USES_CUDA_GRAPHS)}.")
         if options:
             raise Fp8irError(f"the fp8ir backend takes no options, but is given {', '.join(options)}. Leave them out.")
+        if self._backend in ("auto", "cuda"):
+            cuda.prepare(device_of(module.graph))
         simplify_attention(module)
         job = module, examples, self._compile, _USES_CUDA_GRAPHS[mode]
         if compiled := compile_directly(*job):

@@ -27,7 +27,7 @@ def compile_through_aot(
     def compile_graph(role: Role, part: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         nonlocal forward_gpu
         gpu = cuda_graphs.only_gpu(part.graph) if with_cuda_graphs else None
-        if gpu is not None and get_first_incompatible_cudagraph_node(part):
+        if gpu is not None and (get_first_incompatible_cudagraph_node(part) or any(map(_may_wait, part.graph.nodes))):
             gpu = None
         if role != "backward":
             forward_gpu = gpu
@@ -48,6 +48,14 @@ def compile_through_aot(
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )(module, examples)
+
+
+def _may_wait(node: fx.Node) -> bool:
+    """Control flow waits for its condition. A custom op that writes is wrapped, and has a tag if it waits."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return False
+    wrapped = node.args[0] if node.args else None
+    return not isinstance(wrapped, torch._ops.OpOverload) or torch.Tag.cudagraph_unsafe in wrapped.tags
 
 
 def _static(role: Role, part: fx.GraphModule) -> list[int]:

@@ -2,37 +2,38 @@
 
 import functools
 import math
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
 from fp8ir.dynamo.masks import Hides, what_it_hides
-from fp8ir.dynamo.nodes import may_be_written, value_of
+from fp8ir.dynamo.nodes import hint, may_be_written, value_of
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-_WIDEST_HEAD = 256
 _RESHAPES = ("reshape", "view", "flatten", "contiguous")
 _READS_ONLY = (*_RESHAPES, "getitem", "expand", "unsqueeze", "transpose", "size", "to")
 
 
 def simplify_attention(module: fx.GraphModule) -> None:
-    """Of a graph from Dynamo."""
+    """Of a graph from Dynamo. One that chooses attention's kernel for itself is left alone."""
+    if any(_name(node) == "_sdpa_kernel" for node in module.graph.nodes):
+        return
     hidden_by = functools.cache(what_it_hides)
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
         operands = [value_of(given[name]) for name in _ARGUMENTS[:3]]
         if given.get("dropout_p") or not all(type(x) is FakeTensor and x.dim() == 4 for x in operands):
             continue
-        key, value = (_before_repeat(given[name], node) for name in ("key", "value"))
-        if key and value and _same(value_of(key).shape[:3], value_of(value).shape[:3]):
-            given |= {"key": key, "value": value}
         if (mask := given.get("attn_mask")) and not given.get("is_causal") and (hidden := hidden_by(mask)):
             given |= {"attn_mask": None, "is_causal": hidden is Hides.THE_FUTURE}
+        key, value = (_before_repeat(given[name], node) for name in ("key", "value"))
+        if key and value and all(_same(x.shape[:2], operands[0].shape[:2]) for x in operands):
+            given |= _without_repeats(given, key, value)
         node.target, node.args, node.kwargs = _attend, (), given
     module.recompile()
 
@@ -46,16 +47,19 @@ def _same(left: Any, right: Any) -> bool:
 
 
 def _before_repeat(heads: fx.Node, reader: fx.Node) -> fx.Node | None:
-    """The broadcast [batch, groups, repeats, tokens, width] tensor that these heads are a copy of, if there is one."""
-    source = heads
-    while _name(source) in _RESHAPES and len(source.users) == 1:
-        source = source.all_input_nodes[0]
-    spread, shape = value_of(source), value_of(heads).shape
-    if not isinstance(spread, Tensor) or spread.dim() != 5 or not _same(spread.stride(2), 0):
+    """The [batch, groups, 1, tokens, width] tensor whose groups these heads repeat, if there is one."""
+    spread = heads
+    while _name(spread) in _RESHAPES and len(spread.users) == 1:
+        spread = spread.all_input_nodes[0]
+    if _name(spread) != "expand" or value_of(spread).dim() != 5 or value_of(spread).dtype != value_of(heads).dtype:
         return None
-    if spread.dtype != value_of(heads).dtype or not _same((spread.shape[0], *spread.shape[3:]), (shape[0], *shape[2:])):
+    source, (batch, groups, _, *rest) = spread.all_input_nodes[0], value_of(spread).shape
+    own = value_of(heads).shape
+    if not _same(tuple(value_of(source).shape), (batch, groups, 1, *rest)) or not _same(
+        [own[0], *own[2:]], [batch, *rest]
+    ):
         return None
-    between = source.next if may_be_written(source) else reader
+    between = spread.next if may_be_written(source) else reader
     while between is not reader:  # nothing may write to the source once it is copied
         if _name(between) not in _READS_ONLY and not isinstance(value_of(between), torch.SymInt | torch.SymBool):
             return None
@@ -63,28 +67,38 @@ def _before_repeat(heads: fx.Node, reader: fx.Node) -> fx.Node | None:
     return source
 
 
+def _without_repeats(given: dict[str, Any], key: fx.Node, value: fx.Node) -> dict[str, Any]:
+    """The arguments that change, if attention can read each group's keys and values once."""
+    query, keys, values = value_of(given["query"]), value_of(key), value_of(value)
+    mask, causal = given.get("attn_mask") and value_of(given["attn_mask"]), bool(given.get("is_causal"))
+    if not _same(keys.shape[1], values.shape[1]) or free_unbacked_symbols([query, keys, values]):
+        return {}
+    grouped = _stand_in(query), _stand_in(keys)[:, :, 0], _stand_in(values)[:, :, 0]
+    bias = None if mask is None else _stand_in(mask, query.dtype)
+    if torch._fused_sdp_choice(*grouped, bias, 0.0, causal, enable_gqa=True) != SDPBackend.MATH.value:
+        return {"key": key, "value": value, "enable_gqa": True}
+    one_mask = mask is None or mask.dim() < 3 or _same(mask.shape[-3], 1)
+    if one_mask and _same(query.shape[2], 1) and not causal:
+        return {"key": key, "value": value, "enable_gqa": False}
+    return {}
+
+
+def _stand_in(fake: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A real tensor of one row's memory, about which PyTorch can be asked."""
+    shape = list(map(hint, fake.shape))
+    row = torch.empty(shape[-1:], dtype=dtype or fake.dtype, device=fake.device, requires_grad=fake.requires_grad)
+    return row.expand(shape)
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    """Keys and values may be broadcast over the heads of a group, on an axis of their own."""
+    """Keys and values of groups have a fifth axis. Without `enable_gqa`, a group's heads then stand for its tokens."""
     if attn_mask is not None and attn_mask.dtype is torch.bool:  # PyTorch would do this again in every layer
         attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
     if key.dim() == 5:
-        batch, heads, tokens, width = query.shape
-        one_mask = attn_mask is None or attn_mask.dim() < 3 or _same(attn_mask.shape[-3], 1)
-        all_heads = _same(heads, operator.mul(*key.shape[1:3]))
-        if all_heads and one_mask and _same(tokens, 1) and not options.get("is_causal"):
-            queries = query.reshape(batch, key.shape[1], key.shape[2], width)  # a group's heads are its tokens
-            result = scaled_dot_product_attention(queries, key[:, :, 0], value[:, :, 0], attn_mask, **options)
-            return result.reshape(result.shape[0], heads, 1, value.shape[-1])
-        if all_heads and attn_mask is None and _has_grouped_kernel(query, value):
-            key, value, options = key[:, :, 0], value[:, :, 0], options | {"enable_gqa": True}
-        else:
-            key, value = key.flatten(1, 2), value.flatten(1, 2)
+        key, value = key.squeeze(2), value.squeeze(2)
+        if not options["enable_gqa"]:
+            batch, heads, _, width = query.shape
+            queries = query.reshape(batch, key.shape[1], -1, width)
+            result = scaled_dot_product_attention(queries, key, value, attn_mask, **options)
+            return result.reshape(batch, heads, 1, -1)
     return scaled_dot_product_attention(query, key, value, attn_mask, **options)
-
-
-def _has_grouped_kernel(query: Tensor, value: Tensor) -> bool:
-    """On a GPU only flash attention and cuDNN take groups, and PyTorch would otherwise store all the scores."""
-    if not query.is_cuda:
-        return True
-    fits = query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= _WIDEST_HEAD
-    return bool(fits) and torch.cuda.get_device_capability(query.device) >= (8, 0)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fp8ir.dynamo import cuda_graphs
-from fp8ir.dynamo.nodes import inputs_of, tensors_of, value_of
+from fp8ir.dynamo.nodes import hint, inputs_of, tensors_of, value_of
 from fp8ir.dynamo.piece import Compile, Piece
 from fp8ir.frontend.tensors import PLAIN_TENSORS
 from fp8ir.ir import DType, Fp8irError, Opaque
@@ -23,8 +23,8 @@ def compile_directly(
     if not _is_plain_inference(module.graph, examples):
         return None
     piece = Piece(module, compile)
-    function, arguments = piece.prepare([x.node.hint if isinstance(x, torch.SymInt) else x for x in examples])
     try:
+        function, arguments = piece.prepare(list(map(hint, examples)))
         executable, _, operands = function.sized(*arguments)
     except Fp8irError:
         return None

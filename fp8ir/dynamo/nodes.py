@@ -19,6 +19,11 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
+def hint(value: Any) -> Any:
+    """A symbolic integer's value in the call that is being compiled."""
+    return value.node.hint if isinstance(value, torch.SymInt) else value
+
+
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from fp8ir.dynamo.nodes import inputs_of, value_of
+from fp8ir.dynamo.nodes import inputs_of, tensors_of, value_of
 from fp8ir.frontend import library
 from fp8ir.frontend.tensors import CODE_DTYPES
 
@@ -18,7 +18,12 @@ _TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default)
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's cut of the fewest bytes. Codes are saved as tensor cores will read them, which spares a copy."""
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    for node in joint.graph.nodes:  # else they would all be moved to the forward graph's end, far from their operands
+        if node.meta.get("partitioner_tag") == "is_backward" and node.op == "call_function" and tensors_of(node):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+    # The ban is for what Inductor cannot fuse. With it, the float32 input of every quantizer would be saved.
+    with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
     output: Any = forward.graph.output_node()
     results, returned = list(output.args[0]), options["num_fwd_outputs"]
     saved = {node.name: at for at, node in enumerate(results) if at >= returned and node.op != "placeholder"}
@@ -27,6 +32,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.Gr
         is_matrix = isinstance(codes, torch.Tensor) and codes.dtype in CODE_DTYPES and codes.dim() == 2
         if node.name in saved and is_matrix and set(_summed_axes(node)) == {0}:
             results[saved[node.name]] = _column_major(results[saved[node.name]])
+            node.meta = node.meta | {"val": value_of(results[saved[node.name]])}
     output.args = (tuple(results),)
     forward.recompile()
     return forward, backward

@@ -1,17 +1,22 @@
 """An FX graph as a compiled function. PyTorch's symbolic sizes become the tracer's own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_map
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from fp8ir.compiled.base import Sized
 from fp8ir.compiled.function import CompiledFunction
-from fp8ir.dynamo.nodes import device_of, inputs_of, location_of, value_of
+from fp8ir.dynamo.nodes import device_of, hint, inputs_of, location_of, value_of
 from fp8ir.frontend.record import TRACING
-from fp8ir.ir import located
+from fp8ir.ir import Fp8irError, located
 
 Compile = Callable[[Callable[..., Any], Mapping[int | str, list[int]]], CompiledFunction]
 """From a function and each argument's symbolic axes."""
@@ -77,6 +82,20 @@ class Piece:
                 self._pitched = set()
         return self._functions[key], self._dense(arguments) if self._pitched else arguments
 
+    def sized_by_examples(self) -> Sized:
+        """Traced on stand-ins for the inputs that PyTorch compiled it for. They all lie in one buffer."""
+        values = [hint(value_of(node)) for node in inputs_of(self._module.graph)]
+        with unset_fake_temporarily(), torch.no_grad():
+            layouts = {at: tree_map(hint, ([*values[at].shape], [*values[at].stride()])) for at in self.tensors}
+            metas = {at: torch.empty_strided(*layouts[at], dtype=values[at].dtype, device="meta") for at in layouts}
+            longest = max((meta.untyped_storage().nbytes() for meta in metas.values()), default=0)
+            memory = {x: torch.UntypedStorage(longest, device=x) for x in {values[at].device for at in layouts}}
+            for at, (shape, strides) in layouts.items():
+                empty = torch.empty(0, dtype=values[at].dtype, device=values[at].device)
+                values[at] = empty.set_(memory[empty.device], 0, shape, strides)
+            function, arguments = self.prepare(values)
+            return function.sized(*arguments)
+
     def _dense(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A trace holds for one pitch, and a copy costs less than a trace for each. A graph that writes gets none."""
         return [x.contiguous() if position in self._pitched else x for position, x in enumerate(arguments)]
@@ -86,6 +105,15 @@ class Piece:
         axes = [[axis for axis, size in enumerate(shape) if size is not None] for shape in shapes]
         replay = _Replay(self._module, shapes, self._expressions, self.tensors, fixed)
         return self._compile(replay, {position: own for position, own in enumerate(axes) if own})
+
+
+def plan_together(pieces: Iterable[Piece]) -> None:
+    """Ahead of the first call, so that the kernels of all the pieces are built side by side."""
+    with ThreadPoolExecutor() as threads:
+        for piece in pieces:
+            with suppress(Fp8irError):  # the call itself reports a fault
+                executable, sizes, _ = piece.sized_by_examples()
+                threads.submit(executable.plan, sizes)
 
 
 class _Replay:

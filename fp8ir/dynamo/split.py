@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from fp8ir.dynamo.nodes import device_of, inputs_of, is_view, value_of
-from fp8ir.dynamo.piece import Compile, Piece, expression
+from fp8ir.dynamo.piece import Compile, Piece, expression, plan_together
 from fp8ir.frontend.build import COLLECTIVES
 from fp8ir.frontend.tensors import TORCH_DTYPES
 
@@ -78,6 +78,8 @@ def split(module: fx.GraphModule, compile: Compile) -> Callable[[list[Any]], Any
         for position, node in enumerate(results):
             outer.nodes[node] = outer.graph.call_function(operator.getitem, (call, position))
     outer.add(graph.output_node())
+    if len(pieces) > 1:
+        plan_together(pieces.values())
     return fx.GraphModule(module, outer.graph).forward
 
 

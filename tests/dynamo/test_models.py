@@ -18,7 +18,7 @@ MODELS = {
         transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=1, n_head=4)
     ),
     "t5": lambda: transformers.T5Model(
-        transformers.T5Config(vocab_size=96, d_model=64, d_kv=16, d_ff=128, num_layers=1)
+        transformers.T5Config(vocab_size=96, d_model=64, d_kv=16, d_ff=128, num_layers=1, use_cache=False)
     ),
     "bert": lambda: transformers.BertModel(transformers.BertConfig(**SIZES, num_attention_heads=4)),
     "qwen3-moe": lambda: transformers.Qwen3MoeForCausalLM(
