@@ -42,6 +42,14 @@ def gated(a, w, sa, sw, x):
     return (F.relu(gate) * up + x).to(BF16)
 
 
+def residual(a, w, sa, sw, x):
+    return x + matmul(a, w, sa, sw)
+
+
+def weight_only(x, w, scale):
+    return F.linear(x, (w.float() * scale).to(x.dtype))
+
+
 def accumulate(buffer, a, w):
     buffer += a.float() @ w.float().t()
 
@@ -112,6 +120,9 @@ WITHOUT_MATMULS = {
     "a long vector": lambda: (lambda x: x.amax(), shifted(randn(300_007))),
     "groups in a row": lambda: (quantize_groups, pitched(randn(37, 384), 392)),
     "columns": lambda: (partial(quantize, dim=0), randn(603, 72)),
+    "wide columns": lambda: (partial(quantize, dim=0), randn(509, 520, dtype=F32)),
+    "long columns": lambda: (partial(quantize, dim=0), pitched(randn(5003, 1000), 1016)),
+    "very long columns": lambda: (partial(quantize, dim=0), randn(20_011, 520)),
     "many reductions": lambda: (lambda x: [(x * n).amax(0) for n in range(24)], randn(29, 264)),
     "transpose": lambda: (cast_transpose, pitched(randn(1333, 50), 51)),
     "rows in place": lambda: (add_then_quantize, randn(9, 264), pitched(randn(9, 264), 272)),
@@ -127,11 +138,20 @@ WITH_MATMULS = {
     ),
     "few rows, block scales": partial(block_scaled, 13),
     "few rows in place": lambda: (accumulate, pitched(ints(9, 101, dtype=F32), 128), ints(9, 256), ints(101, 256)),
+    "FP8 weights": lambda: (
+        weight_only,
+        pitched(ints(5, 1360, dtype=BF16), 1368),
+        ints(37, 1360),
+        powers_of_two(37, 1),
+    ),
+    "FP8 weights, long K": lambda: (weight_only, ints(67, 8336, dtype=BF16), ints(72, 8336), powers_of_two(72, 1)),
     "misaligned operands": lambda: (matmul, *map(shifted, operands(131, 100, 37))),
     "many rows, fast": lambda: (partial(matmul, use_fast_accum=True), *operands(1101, 400, 4104)),
     "many rows, long K": lambda: (matmul, *operands(259, 4112, 264)),
     "many tiles": lambda: (matmul, *operands(4101, 1040, 2056)),
     "wide tiles": lambda: (partial(matmul, use_fast_accum=True), *operands(4001, 2064, 2040)),
+    "many tiles, residual": lambda: (residual, *operands(2101, 144, 2056), pitched(ints(2101, 2056, dtype=BF16), 2064)),
+    "many tiles, block scales": partial(block_scaled, 18_001),
     "many rows, gated": lambda: (gated, *operands(301, 272, 400), pitched(randn(301, 200), 208)),
     "many rows, block scales": partial(block_scaled, 301),
     "many rows in place": lambda: (accumulate, pitched(ints(257, 100, dtype=F32), 128), ints(257, 256), ints(100, 256)),

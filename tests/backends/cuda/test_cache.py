@@ -6,7 +6,6 @@ import inspect
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -37,17 +36,18 @@ def fresh_key():
     cache._compiler.cache_clear()
 
 
-def test_a_hit_imports_no_numba_and_unpickles_nothing_and_a_damaged_entry_is_rebuilt(source, tmp_path):
+def test_a_hit_builds_and_unpickles_nothing_and_a_damaged_entry_is_rebuilt(source, tmp_path):
     built = cache.binaries([source])[source]
     script = (
         "import pickle, sys; pickle.load = pickle.loads = pickle.Unpickler = None\n"
         "from fp8ir.backends.cuda import cache; from fp8ir.backends.cuda.kernel import Source\n"
         f"[binary] = cache.binaries([{source!r}]).values()\n"
-        "assert 'numba' not in sys.modules\n"
+        "cache.start_workers()\n"
+        "assert not cache._pool.cache_info().currsize and 'numba' not in sys.modules\n"
         "sys.stdout.buffer.write(binary.cubin)"
     )
     assert subprocess.check_output([sys.executable, "-c", script]) == built.cubin
-    [entry] = (tmp_path / "cache").iterdir()
+    [entry] = (file for file in (tmp_path / "cache").iterdir() if b"st.global" in file.read_bytes())
     entry.write_bytes(damaged := entry.read_bytes().replace(b"st.global", b"ld.global"))
     assert "st.global" in cache.binaries([source])[source].ptx
     assert entry.read_bytes() != damaged
@@ -73,22 +73,11 @@ def test_the_key_changes_with_all_that_changes_a_kernel(source, fresh_key, tmp_p
     with (copy / "backends/cuda/skeletons/rows.py").open("a") as file:
         file.write("\n")
     keys.append(fresh_key(source))
-    monkeypatch.setenv("NUMBA_OPT", "0")
-    keys.append(fresh_key(source))
     monkeypatch.setattr(metadata, "version", lambda _: "0")
     keys.append(fresh_key(source))
     monkeypatch.setattr(cache.pathfinder, "find_nvidia_binary_utility", lambda _: sys.executable)
     keys.append(fresh_key(source))
     assert len(set(keys)) == len(keys)
-
-
-def test_threads_that_build_at_once_leave_numba_as_it_was(source):
-    dispatcher = importlib.import_module("numba.cuda.dispatcher")
-    before, sources = dispatcher.get_current_device, [source._replace(arch=arch) for arch in [(8, 0), (9, 0), (8, 9)]]
-    with ThreadPoolExecutor(3) as pool:
-        built = list(pool.map(lambda each: cache.binaries([each])[each], sources))
-    assert ["griddepcontrol" in binary.ptx for binary in built] == [False, True, False]
-    assert dispatcher.get_current_device is before
 
 
 @pytest.mark.gpu
@@ -100,4 +89,4 @@ def test_eight_processes_fill_one_cold_cache(source, tmp_path):
     )
     processes = [subprocess.Popen([sys.executable, "-c", script], cwd=PACKAGE.parent) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert sum(b"st.global" in file.read_bytes() for file in (tmp_path / "cache").iterdir()) == 1

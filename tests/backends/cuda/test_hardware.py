@@ -93,6 +93,17 @@ def arch(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["mlp of few tokens", "mlp of many tokens", "few rows, gated"])
+def test_pytorch_takes_one_step_for_a_matmul_with_row_scales(name, arch):
+    target = cuda.target_for(arch, 108)
+    library = [x for x in ragged.planned(name, target)[0].nodes if getattr(x, "skeleton", None) is Skeleton.LIBRARY]
+    steps = [backends.load("torch").build(x.body, target, GPU).kernels for x in library]
+    assert {tuple(step.split(" -> ")[0] for step in each) for each in steps} == {
+        ("torch._scaled_mm" if arch >= (8, 9) else "torch.mm",)
+    }
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ragged.PROGRAMS)
 def test_each_route_gives_the_interpreters_results(name, arch):

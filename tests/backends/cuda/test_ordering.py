@@ -14,6 +14,7 @@ from tests.backends.cuda.blocks import mlp_inputs, on, randn, swiglu
 pytestmark = pytest.mark.gpu
 NAMES = [
     *("very long rows", "transpose", "few rows, long K", "many rows, long K", "many rows, block scales"),
+    *("long columns", "FP8 weights", "many tiles, residual"),
     *("groups of rows", "weight gradient", "mlp of one token", "mlp of few tokens", "mlp of many tokens"),
 ]
 DELAY_CYCLES = 2_000_000
