@@ -5,6 +5,8 @@ from typing import NamedTuple
 from fp8ir.ir import Size
 
 TENSOR_MAP_BYTES = 128
+MOST_ARGUMENTS = 1000
+"""Numba takes no longer tuple."""
 
 
 class Source(NamedTuple):

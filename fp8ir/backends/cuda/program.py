@@ -8,6 +8,7 @@ import fp8ir.backends.torch as torch_backend
 from fp8ir.backends import Call
 from fp8ir.backends.cuda import cache, driver
 from fp8ir.backends.cuda.binding import Binding, Built
+from fp8ir.backends.cuda.kernel import MOST_ARGUMENTS
 from fp8ir.backends.cuda.lowering import lower
 from fp8ir.backends.torch.opaque import on_its_own
 from fp8ir.ir import Fusion, Graph, Opaque, Skeleton, Target
@@ -19,6 +20,9 @@ class CudaProgram:
         device = torch.device("cuda", index)
         self.steps = [node for node in graph.nodes if isinstance(node, Fusion | Opaque)]
         self.generated = lower(graph, target)
+        for node, kernel in self.generated.items():
+            if kernel.source.arguments > MOST_ARGUMENTS:
+                node.fail(f"one kernel would take over {MOST_ARGUMENTS:,} tensors and sizes. Pass fewer in a call.")
         self.in_pytorch = {
             node: torch_backend.build(on_its_own(node) if isinstance(node, Opaque) else node.body, target, device)
             for node in self.steps

@@ -10,6 +10,7 @@ import fp8ir
 from fp8ir import backends
 from fp8ir.backends import cuda
 from fp8ir.ir import Cast, DType, Fusion, Overflow, Skeleton, apply
+from fp8ir.passes import run_passes
 from tests.backends.cuda import blocks, ragged
 from tests.backends.cuda.blocks import assert_close, exact, graph, on
 from tests.backends.cuda.test_arithmetic import near_ties
@@ -72,6 +73,16 @@ def test_auto_leaves_the_rest_to_pytorch(gpu, reason, monkeypatch):
     assert not cuda.runs_on(GPU)
     with pytest.raises(fp8ir.Fp8irError, match=reason):
         cuda.target(GPU)
+
+
+def test_a_kernel_of_too_many_tensors_is_refused_before_it_is_built():
+    def fn(*xs):
+        return [sum(xs[first : first + 10]) for first in range(0, len(xs), 10)]
+
+    target = cuda.target(None)
+    plan = run_passes(fp8ir.trace(fn, *torch.ones(1000, 8)), target)
+    with pytest.raises(fp8ir.Fp8irError, match="over 1,000 tensors"):
+        cuda.build(plan, target, GPU)
 
 
 @pytest.fixture(params=ARCHITECTURES, ids=lambda arch: f"sm_{arch[0]}{arch[1]}")
