@@ -9,10 +9,9 @@ import safetensors.torch
 import torch
 
 from fp8ir.cli.output import show_table
-from fp8ir.cli.targets import read_bytes, symbols_of
+from fp8ir.cli.targets import symbols_of
 from fp8ir.frontend.tensors import TORCH_DTYPES, brief
 from fp8ir.ir import DType, Fp8irError, TensorType
-from fp8ir.ir.limits import MOST_BYTES
 from fp8ir.ir.size import evaluate
 from fp8ir.ir.types import ALIGNED
 
@@ -55,10 +54,13 @@ class TensorFile(NamedTuple):
     @staticmethod
     def read(path: Path, device: torch.device) -> "TensorFile":
         try:
-            tensors = safetensors.torch.load(read_bytes(str(path), most=MOST_BYTES))
+            path.open("rb").close()  # whose errors give their cause
+            tensors = safetensors.torch.load_file(path)
+        except OSError as error:
+            raise Fp8irError(f"{path}: cannot read it: {error.strerror or error}.") from None
         except safetensors.SafetensorError as error:
             raise Fp8irError(f"{path}: {error}. Give a file that safetensors.torch.save_file wrote.") from None
-        return TensorFile(path, {name: tensor.to(device) for name, tensor in tensors.items()})
+        return TensorFile(path, {name: tensor.to(device, copy=True) for name, tensor in tensors.items()})
 
     def take(self, name: str) -> torch.Tensor:
         if name not in self.tensors:

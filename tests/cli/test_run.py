@@ -67,3 +67,10 @@ def test_random_inputs_suit_their_types(cli):
     assert min(*thin, *named) >= 0.5 and max(*thin, *named) <= 1.5
     assert (indices, flags) == ((0, 7), (0, 1))
     assert {row[5] for row in table} == {"0"}
+
+
+def test_saved_e8m0_scales_are_read_back(cli):
+    Path("make.fp8ir").write_text("func @f() {\n%a = constant {value = 4}\n%b = cast %a : e8m0[]\nreturn %b\n}")
+    Path("use.fp8ir").write_text("func @f(%result0: e8m0[]) {\n%y = cast %result0 : f32[]\nreturn %y\n}")
+    cli("run make.fp8ir --device cpu --save scale.safetensors")
+    assert rows(cli("run use.fp8ir --device cpu --inputs scale.safetensors"))[1][2] == "4"
