@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from fp8ir import backends
@@ -36,6 +37,8 @@ class Backend:
             backends.load(backend)
         self._backend = backend
         self._functions = weakref.WeakKeyDictionary[CompiledFunction, None]()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._prepare(torch.device("cuda"))  # Dynamo is about to trace for seconds
 
     def __call__(
         self,
@@ -48,8 +51,7 @@ class Backend:
             raise Fp8irError(f"there is no mode {mode!r}. Choose from {', '.join(_USES_CUDA_GRAPHS)}.")
         if options:
             raise Fp8irError(f"the fp8ir backend takes no options, but is given {', '.join(options)}. Leave them out.")
-        if self._backend in ("auto", "cuda"):
-            cuda.prepare(device_of(module.graph))
+        self._prepare(device_of(module.graph))
         simplify_attention(module)
         job = module, examples, self._compile, _USES_CUDA_GRAPHS[mode]
         if compiled := compile_directly(*job):
@@ -70,6 +72,11 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         cuda_graphs.reset()
+
+    def _prepare(self, device: torch.device) -> None:
+        """Start the processes that build kernels, if any will be needed."""
+        if self._backend in ("auto", "cuda"):
+            cuda.prepare(device)
 
     def _compile(self, function: Callable[..., Any], axes: Mapping[int | str, list[int]]) -> CompiledFunction:
         compiled = CompiledFunction(function, self._backend, strict=False, dynamic=axes, frozen=False)

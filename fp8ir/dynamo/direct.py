@@ -9,7 +9,7 @@ from torch import fx
 
 from fp8ir.dynamo import cuda_graphs
 from fp8ir.dynamo.nodes import hint, inputs_of, tensors_of, value_of
-from fp8ir.dynamo.piece import Compile, Piece
+from fp8ir.dynamo.piece import Compile, Piece, plan_ahead
 from fp8ir.frontend.tensors import PLAIN_TENSORS
 from fp8ir.ir import DType, Fp8irError, Opaque
 
@@ -25,15 +25,17 @@ def compile_directly(
     piece = Piece(module, compile)
     try:
         function, arguments = piece.prepare(list(map(hint, examples)))
-        executable, _, operands = function.sized(*arguments)
+        sized = function.sized(*arguments)
     except Fp8irError:
         return None
     gpu = cuda_graphs.only_gpu(module.graph) if with_cuda_graphs else None
+    graph = sized.executable.graph
+    if gpu is not None and (any(not x.is_cuda for x in sized.inputs) or any(map(_may_wait, graph.nodes))):
+        return None
+    plan_ahead(sized)
     if gpu is None:
         return piece.__call__
-    if any(not x.is_cuda for x in operands) or any(map(_may_wait, executable.graph.nodes)):
-        return None
-    written = [piece.tensors[position] for _, position in executable.graph.updates]
+    written = [piece.tensors[position] for _, position in graph.updates]
 
     def call(inputs: list[Any]) -> Any:
         given = inputs.copy()

@@ -1,8 +1,7 @@
 """An FX graph as a compiled function. PyTorch's symbolic sizes become the tracer's own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,10 +15,11 @@ from fp8ir.compiled.base import Sized
 from fp8ir.compiled.function import CompiledFunction
 from fp8ir.dynamo.nodes import device_of, hint, inputs_of, location_of, value_of
 from fp8ir.frontend.record import TRACING
-from fp8ir.ir import Fp8irError, located
+from fp8ir.ir import located
 
 Compile = Callable[[Callable[..., Any], Mapping[int | str, list[int]]], CompiledFunction]
 """From a function and each argument's symbolic axes."""
+_PLANNERS = ThreadPoolExecutor(thread_name_prefix="fp8ir planner")
 
 
 def expression(size: Any) -> Any:
@@ -107,13 +107,9 @@ class Piece:
         return self._compile(replay, {position: own for position, own in enumerate(axes) if own})
 
 
-def plan_together(pieces: Iterable[Piece]) -> None:
-    """Ahead of the first call, so that the kernels of all the pieces are built side by side."""
-    with ThreadPoolExecutor() as threads:
-        for piece in pieces:
-            with suppress(Fp8irError):  # the call itself reports a fault
-                executable, sizes, _ = piece.sized_by_examples()
-                threads.submit(executable.plan, sizes)
+def plan_ahead(sized: Sized) -> None:
+    """Its kernels are built while PyTorch goes on. The first call waits for them, and reports any fault."""
+    _PLANNERS.submit(sized.executable.plan, sized.sizes)
 
 
 class _Replay:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from fp8ir.dynamo.nodes import device_of, inputs_of, is_view, value_of
-from fp8ir.dynamo.piece import Compile, Piece, expression, plan_together
+from fp8ir.dynamo.piece import Compile, Piece, expression, plan_ahead
 from fp8ir.frontend.build import COLLECTIVES
 from fp8ir.frontend.tensors import TORCH_DTYPES
+from fp8ir.ir import Fp8irError
 
 aten = torch.ops.aten
 _STRIDED = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
@@ -78,8 +80,9 @@ def split(module: fx.GraphModule, compile: Compile) -> Callable[[list[Any]], Any
         for position, node in enumerate(results):
             outer.nodes[node] = outer.graph.call_function(operator.getitem, (call, position))
     outer.add(graph.output_node())
-    if len(pieces) > 1:
-        plan_together(pieces.values())
+    for piece in pieces.values():
+        with suppress(Fp8irError):  # the call then runs it in PyTorch, and says why
+            plan_ahead(piece.sized_by_examples())
     return fx.GraphModule(module, outer.graph).forward
 
 
