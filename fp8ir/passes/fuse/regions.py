@@ -7,8 +7,8 @@ from fp8ir.ir import Graph, Matmul, Node, Size, Target, View, storage
 from fp8ir.passes.fuse.placement import Placement, is_boundary
 from fp8ir.passes.fuse.spaces import Product, Rows, Space
 
-MOST_RESULTS = 256
-"""Of one pointwise kernel, whose arguments and time to compile grow with them."""
+MOST_RESULTS = 128
+"""Of one kernel without a matmul, whose arguments and time to compile grow with them."""
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Partition:
         for region in reversed(self.regions):
             if region.space is None and all(self.readers[x] <= {None} and x.type.numel != 0 for x in region.results):
                 host = shared.setdefault(region.wave, region)
-                if len(host.results) >= MOST_RESULTS:
+                if len(host.results) + len(region.results) > MOST_RESULTS:
                     shared[region.wave] = region
                 elif host is not region:
                     self.merge(region, host)
@@ -101,7 +101,7 @@ class Partition:
         wave, space = self.places[node][:2]
         space = space or self._reducing.get((wave, node.type.numel))
         key = wave, space or node.type.numel
-        if key not in self._open or (space is None and len(self._open[key].results) >= MOST_RESULTS):
+        if key not in self._open or (not isinstance(space, Product) and len(self._open[key].results) >= MOST_RESULTS):
             self._open[key] = Region(wave, space)
             self._regions.append(self._open[key])
         return self._open[key]

@@ -108,6 +108,12 @@ def test_sizes_that_shrink_as_tokens_grow_get_a_sound_plan(size, shape):
     assert int(re.search(r"stages=(-?\d+)", matmul.source.text)[1]) >= 1
 
 
+@pytest.mark.parametrize("op", [torch.neg, lambda x: x.amax(-1)])
+def test_many_tensors_are_shared_out_among_kernels(op):
+    graph = fp8ir.trace(lambda *xs: [op(x) for x in xs], *(meta(BF16, 8, 64) for _ in range(600)), dynamic=False)
+    assert sorted(kernel.source.arguments for kernel in planned(graph, {})[0]) == [176, 256, 256, 256, 256]
+
+
 def test_no_text_of_the_users_reaches_a_kernels_source():
     graph = fp8ir.parse('func @"a\\nb"(%"import os": f32[lambda_,8]) {\n %y = neg %"import os"\n return %y\n}')
     [kernel], _ = planned(graph, {})
