@@ -40,8 +40,8 @@ def test_all_three_products_are_in_fp8(recipe, dtype, device):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("name", ["gpt2", "t5", *tiny.MIXTURES])
-def test_every_parameter_keeps_its_place_and_gets_its_gradient(name, recipe, device):
-    original = tiny.model(name, **({"num_experts_per_tok": 4} if name in tiny.MIXTURES else {})).to(device)
+def test_every_parameter_keeps_its_place_and_gets_its_gradient(name, recipe):
+    original = tiny.model(name, **({"num_experts_per_tok": 4} if name in tiny.MIXTURES else {}))
     model = copy.deepcopy(original)
     before = {key: id(parameter) for key, parameter in model.named_parameters()}
     fp8ir.quantize_model(model, recipe, training=True)
@@ -74,5 +74,5 @@ def test_two_hundred_steps_end_within_two_percent_of_bf16(device):
     pytest.importorskip("transformers")
     expected = training_loss(None, device)
     assert expected < 2.5  # from log(64), which is 4.16
-    for recipe in RECIPES if device == "cuda" else ["rowwise"]:
-        assert training_loss(recipe, device) == pytest.approx(expected, rel=0.02)
+    recipe = "tensorwise" if device == "cuda" else "rowwise"  # the benchmark runs every one
+    assert training_loss(recipe, device) == pytest.approx(expected, rel=0.02)
