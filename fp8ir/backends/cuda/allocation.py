@@ -56,7 +56,6 @@ class Allocation:
         self._buffers = [*dict.fromkeys(home for home in homes.values() if isinstance(home, _Buffer))]
         cut = self._best_cut()
         tensors, stage_of = self._tensors(cut), self._stage_of(cut)
-        self.tensor_count = len(graph.params) + len(tensors)
         self.stages = [Stage([], {}, []) for _ in range(stage_of[-1])]
         for step, stage in zip(steps, stage_of, strict=False):
             self.stages[stage].steps.append(step)

@@ -1,8 +1,8 @@
 """A program at exact sizes: all is worked out here, so that a call only allocates and launches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -18,9 +18,14 @@ from fp8ir.ir.target import HOPPER
 KEPT_LAUNCHES = 512
 """Sets of addresses, for each run of kernels at each size, whose packed arguments are kept."""
 
-Run: TypeAlias = Callable[[list[Any], int], None]  # takes the call's tensors and its stream
 Launch: TypeAlias = Callable[[], tuple[Any, ...]]
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # a third of torch.empty's time
+_HEAD = """def call(arguments):
+    if current_device() != device:
+        with torch.cuda.device(device):
+            return call(arguments)
+    stream = current_stream(device)
+"""
 
 
 class Built(NamedTuple):
@@ -35,63 +40,59 @@ class Built(NamedTuple):
 
 
 class Binding:
+    """Writes the call as one flat function, in which `t3` is tensor number 3. Loops and closures would cost 3 us."""
+
     def __init__(self, built: Built, sizes: Mapping[str, int]) -> None:
         self.built, self.sizes = built, sizes
         self.allocation = Allocation(built.graph, built.steps, built.in_pytorch, sizes)
+        self.scope: dict[str, Any] = {
+            "torch": torch,
+            "device": built.device,
+            "current_device": torch._C._cuda_getDevice,
+            "current_stream": torch._C._cuda_getCurrentRawStream,
+            "allocate": _allocate,
+            "recover": _recover,
+        }
+
+    def call(self) -> Call:
+        lines = [f"{_tensors(range(len(self.built.graph.params)))} = arguments"]
+        for stage in self.allocation.stages:
+            lines += self.in_pytorch(*stage.steps) if stage.steps[0] in self.built.in_pytorch else self.kernels(stage)
+            lines += [f"del t{number}" for number in stage.freed]
+        lines.append(f"return [{', '.join(map(self.tensor, self.built.graph.results))}]")
+        exec(_compiled(_HEAD + "".join(f"    {line}\n" for line in lines)), self.scope)
+        call: Call = self.scope["call"]
+        return call
+
+    def name(self, value: object) -> str:
+        """What depends on the sizes stays out of the text, so that all sizes share its code."""
+        self.scope[name := f"value{len(self.scope)}"] = value
+        return name
 
     def size(self, size: Size) -> int:
         return evaluate(size, self.sizes)
 
-    def geometry(self, tensor: TensorType) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return tuple(map(self.size, tensor.shape)), tuple(map(self.size, tensor.strides))
-
-    def call(self) -> Call:
-        built, device = self.built, self.built.device
-        stages = [
-            (self.in_pytorch(*stage.steps) if stage.steps[0] in built.in_pytorch else self.kernels(stage), stage.freed)
-            for stage in self.allocation.stages
-        ]
-        results = [self.getter(result) for result in built.graph.results]
-        spare = [None] * (self.allocation.tensor_count - len(built.graph.params))
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-
-        def call(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            if current_device() != device:
-                with torch.cuda.device(device):
-                    return call(arguments)
-            tensors, stream = [*arguments, *spare], current_stream(device)
-            for run, freed in stages:
-                run(tensors, stream)
-                for number in freed:
-                    tensors[number] = None
-            return [get(tensors) for get in results]
-
-        return call
+    def geometry(self, tensor: TensorType) -> str:
+        return ", ".join(self.name(tuple(map(self.size, sizes))) for sizes in (tensor.shape, tensor.strides))
 
     def arguments(self, step: Step) -> list[Place]:
         return [*map(self.allocation.place, step.inputs), *self.allocation.results(step)]
 
-    def getter(self, node: Node) -> Callable[[list[Any]], torch.Tensor]:
-        """A function that gives the node as a tensor. Buffer planning keeps such nodes out of the workspace."""
+    def tensor(self, node: Node) -> str:
+        """Code for the node as a tensor. Buffer planning keeps such nodes out of the workspace."""
         number, start = self.allocation.place(node)
         if not isinstance(node, View) and (isinstance(node, Param) or number >= len(self.built.graph.params)):
-            return itemgetter(number)
-        (shape, strides), offset = self.geometry(node.type), start // node.dtype.itemsize
-        return lambda tensors: tensors[number].as_strided(shape, strides, tensors[number].storage_offset() + offset)
+            return f"t{number}"
+        offset = f"t{number}.storage_offset() + {self.name(start // node.dtype.itemsize)}"
+        return f"t{number}.as_strided({self.geometry(node.type)}, {offset})"
 
-    def in_pytorch(self, step: Step) -> Run:
-        call, getters = self.built.in_pytorch[step].bind(self.sizes), [self.getter(x) for x in step.inputs]
-        numbers = [place.tensor for place in self.allocation.results(step)]
+    def in_pytorch(self, step: Step) -> list[str]:
+        results = _tensors(place.tensor for place in self.allocation.results(step))
+        call = self.name(self.built.in_pytorch[step].bind(self.sizes))
+        return [f"{results} = {call}([{', '.join(map(self.tensor, step.inputs))}])"]
 
-        def run(tensors: list[Any], stream: int) -> None:
-            for number, result in zip(numbers, call([get(tensors) for get in getters]), strict=True):
-                tensors[number] = result
-
-        return run
-
-    def kernels(self, stage: Stage) -> Run:
+    def kernels(self, stage: Stage) -> list[str]:
         """Consecutive kernels look their packed arguments up together."""
-        made = [(n, *self.geometry(t), getattr(torch, t.dtype.library_name)) for n, t in stage.made.items()]
         kernels = [step for step in stage.steps if isinstance(step, Fusion) and step in self.built.generated]
         numbers = sorted({place.tensor for step in kernels for place in self.arguments(step)})
         packers, device = [self.packer(step) for step in kernels], self.built.device
@@ -102,14 +103,15 @@ class Binding:
             starts = dict(zip(numbers, addresses, strict=True))
             return [pack(stream, starts) for pack in packers]
 
-        def run(tensors: list[Any], stream: int) -> None:
-            for number, shape, strides, dtype in made:
-                tensors[number] = _allocate(shape, strides, dtype)
-            for launch in launches(stream, *[tensors[number].data_ptr() for number in numbers]):
-                if (status := launch())[0]:
-                    driver.checked(launch() if driver.ensure_context(device) else status)
-
-        return run
+        return [
+            *(
+                f"t{number} = allocate({self.geometry(made)}, {self.name(getattr(torch, made.dtype.library_name))})"
+                for number, made in stage.made.items()
+            ),
+            f"for launch in {self.name(launches)}(stream, {', '.join(f't{number}.data_ptr()' for number in numbers)}):",
+            "    if (status := launch())[0]:",
+            "        recover(launch, status, device)",
+        ]
 
     def packer(self, step: Fusion) -> Callable[[int, Mapping[int, int]], Launch]:
         """A function from a stream and the tensors' addresses to a kernel's launch."""
@@ -127,3 +129,17 @@ class Binding:
             return driver.packed_launch(config, function, encoded, addresses + numbers)
 
         return pack
+
+
+def _tensors(numbers: Iterable[int]) -> str:
+    return f"[{', '.join(f't{number}' for number in numbers)}]"
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<fp8ir launcher>", "exec")
+
+
+def _recover(launch: Launch, status: tuple[Any, ...], device: int) -> None:
+    """A launch fails in a thread that has made no CUDA call yet. Asking first would cost every call its time."""
+    driver.checked(launch() if driver.ensure_context(device) else status)
