@@ -13,7 +13,7 @@ import pytest
 
 import fp8ir
 from fp8ir.backends import cuda
-from tests.backends.cuda import ragged
+from tests.backends.cuda import blocks, ragged
 
 cache = pytest.importorskip("fp8ir.backends.cuda.cache")
 PACKAGE = Path(fp8ir.__file__).parent
@@ -83,10 +83,12 @@ def test_the_key_changes_with_all_that_changes_a_kernel(source, fresh_key, tmp_p
 @pytest.mark.gpu
 def test_eight_processes_fill_one_cold_cache(source, tmp_path):
     script = (
-        "from tests.backends.cuda import blocks, ragged\n"
-        "fn, *inputs = ragged.PROGRAMS['pointwise']()\n"
-        "blocks.exact(fn, *inputs)"
+        "from fp8ir.backends.cuda import cache; from fp8ir.backends.cuda.kernel import Source\n"
+        f"assert cache.binaries([{source!r}])"
     )
-    processes = [subprocess.Popen([sys.executable, "-c", script], cwd=PACKAGE.parent) for _ in range(8)]
+    processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(8)]
     assert [process.wait() for process in processes] == [0] * 8
-    assert sum(b"st.global" in file.read_bytes() for file in (tmp_path / "cache").iterdir()) == 1
+    [entry] = (file for file in (tmp_path / "cache").iterdir() if b"st.global" in file.read_bytes())
+    written = entry.stat().st_ino
+    blocks.exact(*ragged.PROGRAMS["pointwise"]())
+    assert entry.stat().st_ino == written

@@ -18,6 +18,10 @@ from tests.backends.cuda.test_memory import outcome
 
 cache, driver = (pytest.importorskip(f"fp8ir.backends.cuda.{name}") for name in ("cache", "driver"))
 ARCHITECTURES = [(8, 0), (8, 9), (10, 0)]
+ROUTES = [
+    *("very long rows", "wide columns", "transpose", "rows in place", "FP8 weights", "many rows, block scales"),
+    *("groups of rows", "mlp of few tokens"),
+]
 GPU = torch.device("cuda", 0)
 
 
@@ -116,7 +120,7 @@ def test_pytorch_takes_one_step_for_a_matmul_with_row_scales(name, arch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ragged.PROGRAMS)
+@pytest.mark.parametrize("name", ROUTES)
 def test_each_route_gives_the_interpreters_results(name, arch):
     (fast, inputs), (reference, _) = ragged.compiled(name), ragged.compiled(name, "numpy")
     for got, want in zip(*(outcome(fn, on("cuda", inputs)) for fn in (fast, reference)), strict=True):

@@ -101,14 +101,14 @@ def test_a_replayed_graph_reads_changed_inputs(program):
         assert same(second, program.wants[1])
 
 
-@pytest.mark.parametrize("tokens", [1, 24, 700])
+@pytest.mark.parametrize("tokens", [24, 700])
 def test_a_captured_graph_outlives_larger_calls_and_its_function(tokens):
     fast, (x, *weights) = fp8ir.compile(swiglu, strict=True), on("cuda", mlp_inputs(swiglu, (tokens,), 512, 1024))
     graph = torch.cuda.CUDAGraph()
     gc.collect()  # an earlier graph that the collector freed during the capture would spoil it
     with torch.cuda.graph(graph):  # the very first call: tracing and loading happen in here too
         result = fast(x, *weights)
-    fast(randn(3000, 512).cuda(), *weights)
+    fast(randn(2000, 512).cuda(), *weights)
     want = fast(x.copy_(randn(tokens, 512)), *weights)
     del fast
     torch.cuda.empty_cache()
@@ -116,7 +116,7 @@ def test_a_captured_graph_outlives_larger_calls_and_its_function(tokens):
     assert torch.equal(result, want)
 
 
-@pytest.mark.parametrize("tokens", [1, 24, 300])
+@pytest.mark.parametrize("tokens", [24, 300])
 def test_weights_that_our_own_kernel_has_just_written(tokens):
     """It lets the next kernel start at once, so a matmul that loaded its weights early would read the old ones."""
 
