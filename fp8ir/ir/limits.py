@@ -16,6 +16,8 @@ MOST_BRACKETS = 100
 MOST_AXES = 64
 MOST_BYTES = 1 << 60
 """Of a tensor, gaps included, so that every offset fits in 64 bits."""
+MOST_IN_A_BLOCK = 1 << 31
+"""Along one axis. A kernel walks the whole of a partial block."""
 MOST_FACTORS = 128
 MOST_SIZE_TEXT = 1 << 16
 """Characters of a size, multiplied out."""

@@ -7,6 +7,7 @@ from dataclasses import field
 from enum import StrEnum, auto
 
 from fp8ir.ir.dtype import DType
+from fp8ir.ir.limits import MOST_IN_A_BLOCK
 from fp8ir.ir.node import Node, op
 from fp8ir.ir.pointwise import POINTWISE, Signature
 from fp8ir.ir.size import Expr, Size, total
@@ -147,6 +148,8 @@ def cast(x: Node, to: DType) -> Node:
 def check_block(node: Node, block: Block, shape: Shape) -> None:
     if len(block) != len(shape) or any(step is not ALL and step < 1 for step in block):
         node.fail(f"a block of {format_shape(shape)} has a positive size or `all` for each of its {len(shape)} axes.")
+    if any(step is not ALL and step > MOST_IN_A_BLOCK for step in block):
+        node.fail(f"a block has at most {MOST_IN_A_BLOCK:,} elements along an axis. Write `all` for the whole axis.")
 
 
 def check_scale(node: Node, name: str, scale: Node, block: Block, shape: Shape) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from fp8ir.ir import (
+    ALL,
     Broadcast,
     Cast,
     Composite,
@@ -33,6 +34,7 @@ from fp8ir.ir import (
     rewrite,
     with_nodes,
 )
+from fp8ir.ir.indexing import GROUP_SIZES
 from fp8ir.ir.node import operand_fields
 from fp8ir.ir.printer import format_value
 from fp8ir.ir.types import broadcast_shape, viewed_as
@@ -136,6 +138,17 @@ def drop_single_reduce(node: Node) -> Node | None:
     return None
 
 
+def shorten_blocks(node: Node) -> Node | None:
+    """A block that is longer than its axis and than any group is the whole axis, so that no kernel walks the rest."""
+    if not isinstance(node, Reduce):
+        return None
+    block = tuple(
+        ALL if step and isinstance(size, int) and size and step > max(size, *GROUP_SIZES) else step
+        for size, step in zip(node.x.shape, node.block, strict=True)
+    )
+    return None if block == node.block else node.replace(block=block)
+
+
 def drop_exact_cast(node: Node) -> Node | None:
     """cast(x, type of x) -> x, and cast(widen(x), t) -> cast(x, t)"""
     match node:
@@ -226,6 +239,7 @@ RULES: tuple[Rule, ...] = (
     drop_single_concat,
     expand_as_broadcast,
     drop_single_reduce,
+    shorten_blocks,
     drop_exact_cast,
     drop_implied_operand_op,
     saturate_clamped_cast,

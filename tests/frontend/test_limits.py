@@ -58,6 +58,7 @@ TOO_MUCH = {
     "axes": (function(params=f"%0: f32[{'1,' * 10**4}]"), "at most 64 axes"),
     "inferred axes": (chain("gather %_, %_", count=40, params="%0: i32[1,1,1]"), "at most 64 axes"),
     "bytes": (function(params=f"%0: f32[{2**40},{2**40}]"), "at most 2^60 bytes"),
+    "block": (function(f"%1 = reduce %0 {{kind = sum, block = [{10**30}]}}"), "Write `all`"),
     "gaps": (function(params=f"%0: f32[4]{{strides=[{2**62}]}}"), "at most 2^60 bytes"),
     "inferred bytes": (chain("concat %_, %_ {axis = 0}", count=100), "at most 2^60 bytes"),
     "inferred size": (
