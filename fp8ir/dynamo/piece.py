@@ -89,10 +89,12 @@ class Piece:
             layouts = {at: tree_map(hint, ([*values[at].shape], [*values[at].stride()])) for at in self.tensors}
             metas = {at: torch.empty_strided(*layouts[at], dtype=values[at].dtype, device="meta") for at in layouts}
             longest = max((meta.untyped_storage().nbytes() for meta in metas.values()), default=0)
-            memory = {x: torch.UntypedStorage(longest, device=x) for x in {values[at].device for at in layouts}}
+            memory = {
+                x: torch.empty(longest, dtype=torch.uint8, device=x) for x in {values[at].device for at in layouts}
+            }
             for at, (shape, strides) in layouts.items():
                 empty = torch.empty(0, dtype=values[at].dtype, device=values[at].device)
-                values[at] = empty.set_(memory[empty.device], 0, shape, strides)
+                values[at] = empty.set_(memory[empty.device].untyped_storage(), 0, shape, strides)
             function, arguments = self.prepare(values)
             return function.sized(*arguments)
 

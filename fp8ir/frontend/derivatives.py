@@ -69,10 +69,10 @@ def attention(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        ctx.save_for_backward(*arguments[:4])
-        ctx.options = arguments[4:]
+        query, key, value, mask, *ctx.options = arguments
+        ctx.save_for_backward(query, key, value, mask)
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            return attention(*arguments[:4], 0.0, *ctx.options)
+            return attention(query, key, value, mask, 0.0, *ctx.options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

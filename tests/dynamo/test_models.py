@@ -1,47 +1,32 @@
 """Converted models give the same results compiled and uncompiled."""
 
-import copy
-
 import pytest
 import torch
 
 import fp8ir
 from fp8ir.measure.accuracy import worst_snr
 from tests.dynamo.harness import fp8_matmuls, in_pytorch, nodes_of
+from tests.models import tiny
 
-transformers = pytest.importorskip("transformers")
-
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
-MODELS = {
-    "gpt2": lambda: transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=1, n_head=4)
-    ),
-    "t5": lambda: transformers.T5Model(
-        transformers.T5Config(vocab_size=96, d_model=64, d_kv=16, d_ff=128, num_layers=1, use_cache=False)
-    ),
-    "bert": lambda: transformers.BertModel(transformers.BertConfig(**SIZES, num_attention_heads=4)),
-    "qwen3-moe": lambda: transformers.Qwen3MoeForCausalLM(
-        transformers.Qwen3MoeConfig(**SIZES, **HEADS, moe_intermediate_size=32, num_experts=4, num_experts_per_tok=2)
-    ),
-}
 LEAST_SNR = 40
 """dB. A last bit of a sum can move a code of the next layer."""
+INDEPENDENT_SNR = 16
+"""dB. An e5m2 operand gives 25, and a gradient passes through four of them in each of two runs."""
 
 
 def llama(device):
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS)).to(device).eval()
+    return tiny.model("llama").to(device)
 
 
 def tokens(device, *shape):
-    return torch.randint(3, 96, shape, device=device)
+    return torch.randint(3, tiny.VOCABULARY, shape, device=device)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "qwen3_moe"])
 @torch.no_grad()
 def test_a_converted_model_compiles_whole(backend, device, name):
-    model = fp8ir.quantize_model(MODELS[name]().to(device).eval(), progress=False)
-    inputs = {"input_ids": tokens(device, 2, 6)} | ({"decoder_input_ids": tokens(device, 2, 4)} if name == "t5" else {})
+    model = fp8ir.quantize_model(tiny.model(name, use_cache=False).to(device), progress=False)
+    inputs = tiny.inputs(model)
     got = torch.compile(model, backend=backend, fullgraph=True)(**inputs)
     assert worst_snr([got[0]], [model(**inputs)[0]]) > LEAST_SNR
     assert any(map(fp8_matmuls, backend.plans))
@@ -55,7 +40,7 @@ def test_generate_gives_the_same_tokens(backend, device, cache, mode):
     model.forward = torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True)
     assert torch.equal(model.generate(prompt, **options), want)
     assert len(backend.traces) <= 3
-    assert in_pytorch(backend).count("index_copy_") == 2 * 2 * (cache == "static")
+    assert in_pytorch(backend).count("index_copy_") == 2 * (cache == "static")
 
 
 @torch.no_grad()
@@ -63,7 +48,7 @@ def test_an_input_of_several_layers_is_quantized_once(backend):
     torch.compile(fp8ir.quantize_model(llama("cpu"), progress=False), backend=backend)(tokens("cpu", 2, 6))
     [plan] = backend.plans
     quantized = [x for x in nodes_of(plan.graph) if x.mnemonic == "cast" and x.dtype.is_fp8]
-    assert (len(fp8_matmuls(plan)), len(quantized)) == (2 * 7, 2 * 4)
+    assert (len(fp8_matmuls(plan)), len(quantized)) == (7, 4)
 
 
 @pytest.mark.parametrize("granularity", ["PerTensor", "PerRow"])
@@ -82,9 +67,11 @@ def test_a_model_quantized_by_torchao_compiles_unchanged(backend, device, granul
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 def test_the_backward_graph_of_a_training_model_is_compiled(backend, device, recipe):
-    eager = fp8ir.quantize_model(llama(device).train(), recipe, training=True, progress=False)
-    ours, ids = copy.deepcopy(eager), tokens(device, 2, 16)
-    for model in eager, torch.compile(ours, backend=backend, fullgraph=True):
-        model(ids, labels=ids).loss.backward()
-    assert worst_snr(*([x.grad for x in model.parameters()] for model in (ours, eager))) > 30  # e5m2 has 2 bits
-    assert sum(len(fp8_matmuls(plan)) for plan in backend.plans) >= 3 * 7
+    """One last bit can move a code, and later layers then round independently. Mostly none moves on the CPU."""
+    model = fp8ir.quantize_model(llama(device).train(), recipe, training=True, progress=False)
+    fast, agreements = torch.compile(model, backend=backend, fullgraph=True), []
+    for ids in tokens(device, 5, 2, 16):
+        found = (torch.autograd.grad(each(ids, labels=ids).loss, model.parameters()) for each in (fast, model))
+        agreements.append(worst_snr(*found))
+    assert min(agreements) > INDEPENDENT_SNR and (device == "cuda" or max(agreements) > 90)
+    assert sum(len(fp8_matmuls(plan)) for plan in backend.plans) == 3 * 7
