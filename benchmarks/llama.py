@@ -127,4 +127,4 @@ CASES = {
     **{f"prefill/{width}": (width, Prefill, (), _PREFILLERS) for width in WIDTHS},
     **{f"decode/{width}/{batch}": (width, Decode, (batch,), _DECODERS) for width in WIDTHS for batch in (1, 16)},
 }
-"""The width, the task and its arguments, and the usual contenders."""
+"""The width, the task and its arguments, and the contenders."""

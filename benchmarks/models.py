@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 from collections import defaultdict
+from fnmatch import fnmatch
 from pathlib import Path
 
 import joblib
@@ -74,94 +75,102 @@ class Contender:
             self.task(self.compiled)
             torch.cuda.synchronize()
         events = sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end)
-        ends = [0] + [event.time_range.end for event in events]
-        return [(x.name, x.time_range.end - max(x.time_range.start, end)) for x, end in zip(events, ends, strict=False)]
+        ends = [event.time_range.end for event in events]
+        starts = [event.time_range.start for event in events[:1]] + ends
+        return [(event.name, end - start) for event, start, end in zip(events, starts, ends, strict=False)]
 
 
-def serve(case, name, cores, slots, pipe):
+def serve(case, name, caches, cores, slots, pipe):
     """Builds one contender, and then runs each of its methods that is asked for."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        os.environ |= {cache: str(Path(folder, cache)) for cache in CACHES}
-        os.environ.setdefault("LOKY_MAX_CPU_COUNT", str(cores))
-        torch._inductor.config.compile_threads = cores
-        torch.set_num_threads(cores)
-        try:
-            with slots:
-                contender = Contender(case, name)
-        except Exception:
-            pipe.send({"error": traceback.format_exc()})
-            return
-        print(f"{case} {name}: built in {contender.figures['first_call']:.1f} s", flush=True)
-        pipe.send(contender.figures)
-        with contextlib.suppress(EOFError):
-            while True:
-                pipe.send(getattr(contender, pipe.recv())())
+    os.environ |= {cache: str(caches / case / name / cache) for cache in CACHES}
+    os.environ["LOKY_MAX_CPU_COUNT"] = str(cores)  # fp8ir counts processors as joblib does
+    torch._inductor.config.compile_threads = cores
+    torch.set_num_threads(cores)
+    try:
+        with slots:
+            contender = Contender(case, name)
+    except Exception:
+        pipe.send({"error": traceback.format_exc()})
+        return
+    print(f"{case} {name}: built in {contender.figures['first_call']:.1f} s", flush=True)
+    pipe.send(contender.figures)
+    while True:
+        pipe.send(getattr(contender, pipe.recv())())
 
 
-def ask(pipe, method):
-    pipe.send(method)
-    return pipe.recv()
-
-
-def measure(entries, jobs, profiled):
-    """Gives each case's name and its contenders' figures."""
-    context = multiprocessing.get_context("spawn")
-    slots, cores, pipes = context.Semaphore(jobs), max(1, joblib.cpu_count() // jobs), defaultdict(dict)
-    for case, name in entries:
-        pipes[case][name], theirs = context.Pipe()
-        context.Process(target=serve, args=(case, name, cores, slots, theirs)).start()
+class Worker:
+    def __init__(self, context, *arguments):
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=serve, args=(*arguments, theirs), daemon=True)
+        self._process.start()
         theirs.close()
-    results = {case: {name: pipe.recv() for name, pipe in own.items()} for case, own in pipes.items()}
+
+    def figures(self, deadline):
+        """One that is not built by then is stopped, so that it disturbs no timing."""
+        with contextlib.suppress(EOFError):
+            if self._pipe.poll(max(0, deadline - time.monotonic())):
+                return self._pipe.recv()
+        self._process.kill()
+        return {"error": "it died, or was not built in time"}
+
+    def ask(self, method):
+        self._pipe.send(method)
+        return self._pipe.recv()
+
+
+def measure(entries, options):
+    """Gives all the figures so far, each time that there are more."""
+    context, workers = multiprocessing.get_context("spawn"), defaultdict(dict)
+    jobs, deadline = min(options.jobs, len(entries)), time.monotonic() + options.patience
+    slots, cores = context.Semaphore(jobs), options.cores or max(1, joblib.cpu_count() // jobs)
+    for case, name in entries:
+        workers[case][name] = Worker(context, case, name, options.caches, cores, slots)
+    results = {case: {name: worker.figures(deadline) for name, worker in own.items()} for case, own in workers.items()}
     for case, figures in results.items():
-        built = {name: pipe for name, pipe in pipes[case].items() if "error" not in figures[name]}
-        rounds = [{name: ask(pipe, "microseconds") for name, pipe in built.items()} for _ in range(ROUNDS)]
-        for name, pipe in built.items():
+        built = {name: worker for name, worker in workers[case].items() if "error" not in figures[name]}
+        rounds = [{name: worker.ask("microseconds") for name, worker in built.items()} for _ in range(ROUNDS)]
+        for name in built:
             call, host = map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
             figures[name] |= {"call": call, "host": host}
-            if name.startswith(profiled):
-                figures[name]["kernels"] = ask(pipe, "kernels")
-        yield case, figures
-    for own in pipes.values():
-        for pipe in own.values():
-            pipe.close()
+        show(case, figures)
+        yield results
+    for case, name in entries:
+        if f"{case}:{name}" in options.kernels and "error" not in results[case][name]:
+            kernels = results[case][name]["kernels"] = workers[case][name].ask("kernels")
+            print(case, name, *(f"\n    {time:8.1f} us  {kernel[:100]}" for kernel, time in kernels), flush=True)
+            yield results
 
 
 def show(case, figures):
     peers = [own["call"] for name, own in figures.items() if "call" in own and not name.startswith("fp8ir")]
     for name, own in figures.items():
         if "error" in own:
-            print(f"{case} {name} failed:\n{own['error']}")
+            print(f"{case} {name} failed: {own['error']}", flush=True)
             continue
         ratio = f"{min(peers) / own['call']:5.2f}x" if peers else ""
         times = f"{own['call']:8.1f} us {ratio}  host {own['host']:6.1f} us  first call {own['first_call']:5.1f} s"
         print(f"{case:<13}{name:<17}{times}  {own['snr']:.1f} dB", flush=True)
-        for kernel, microseconds in own.get("kernels", ()):
-            print(f"    {microseconds:8.1f} us  {kernel[:100]}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], metavar="PREFIX", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="instead of each case's usual ones")
-    parser.add_argument("--ours", action="store_true", help="leave the peers out")
-    parser.add_argument("--kernels", nargs="+", default=[], metavar="PREFIX", help="profile these contenders")
-    parser.add_argument("--jobs", type=int, default=joblib.cpu_count(), help="compiles at once; they share the cores")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="such as 'decode/*:fp8ir*'")
+    parser.add_argument("--kernels", nargs="+", default=[], metavar="CASE:CONTENDER", help="profile these too")
+    parser.add_argument("--jobs", type=int, default=joblib.cpu_count(), help="contenders that compile at once")
+    parser.add_argument("--cores", type=int, help="processes that each compiles with; by default, its share")
+    parser.add_argument("--patience", type=float, default=3600, help="seconds, after which what is built is timed")
+    parser.add_argument("--caches", type=Path, help="keep the disk caches here, so that a second run is warm")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    entries = [
-        (case, name)
-        for case, (*_, usual) in CASES.items()
-        for name in options.contenders or usual
-        if case.startswith(tuple(options.only)) and (name.startswith("fp8ir") or not options.ours)
-    ]
+    entries = [(case, name) for case, (*_, names) in CASES.items() for name in names]
+    entries = [entry for entry in entries if any(fnmatch(":".join(entry), pattern) for pattern in options.only)]
     if not entries or options.jobs < 1:
         parser.error("there is nothing to run")
-    results = {}
-    for case, figures in measure(entries, min(options.jobs, len(entries)), tuple(options.kernels)):
-        show(case, figures)
-        results[case] = figures
-        if options.json:
-            options.json.write_text(json.dumps(results))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options.caches = (options.caches or Path(folder)).absolute()
+        for results in measure(entries, options):
+            if options.json:
+                options.json.write_text(json.dumps(results))
     raise SystemExit(not all(own.get("snr", 0) >= LEAST_SNR for case in results.values() for own in case.values()))
 
 

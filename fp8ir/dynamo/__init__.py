@@ -13,6 +13,7 @@ from fp8ir.compiled.function import CompiledFunction
 from fp8ir.dynamo import cuda_graphs
 from fp8ir.dynamo.attention import simplify_attention
 from fp8ir.dynamo.direct import compile_directly
+from fp8ir.dynamo.floats import fix_floats_of_modules
 from fp8ir.dynamo.nodes import device_of
 from fp8ir.executable import Plan
 from fp8ir.ir import Fp8irError, Graph
@@ -52,6 +53,7 @@ class Backend:
         if options:
             raise Fp8irError(f"the fp8ir backend takes no options, but is given {', '.join(options)}. Leave them out.")
         self._prepare(device_of(module.graph))
+        fix_floats_of_modules(module.graph)
         simplify_attention(module)
         job = module, examples, self._compile, _USES_CUDA_GRAPHS[mode]
         if compiled := compile_directly(*job):

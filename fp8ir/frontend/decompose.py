@@ -236,6 +236,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.select.int: _select,
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),
     **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    torch.ops.prims.convert_element_type.default: lambda _, x, dtype: aten._to_copy.default(x, dtype=dtype),
+    aten.lift_fresh_copy.default: lambda _, x: x.clone(),
     aten.matmul.default: _matmul,
     aten.mm.default: lambda _, a, b: _fix_weight(a, b),
     aten.bmm.default: _bmm,

@@ -16,6 +16,7 @@ _ACTIVATIONS = ("silu", "gelu", "tanh", "sigmoid", "threshold", "leaky_relu", "e
 _OTHERS = (
     "_softmax_backward_data", "_log_softmax_backward_data", "native_dropout_backward", "native_layer_norm",
     "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward", "mse_loss_backward",
+    "_safe_softmax",
 )  # fmt: skip
 
 

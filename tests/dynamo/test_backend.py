@@ -65,6 +65,19 @@ def test_a_float_argument_may_change(backend, device):
         assert_close(fast(x, by), x * by + 1)
 
 
+class Shifted(torch.nn.Module):
+    def forward(self, x):
+        return x + self.by
+
+
+def test_a_modules_float_is_a_constant_until_it_changes(backend, device):
+    module, x = Shifted(), torch.zeros(4, 8, device=device)
+    fast = torch.compile(module, backend=backend, dynamic=True)
+    for module.by in 0.25, 1.5:
+        assert fast(x).eq(module.by).all()
+    assert [len(graph.params) for graph in backend.traces] == [1, 1]
+
+
 def test_a_slice_of_changing_pitch_needs_no_new_trace(backend, device):
     fast = torch.compile(lambda x: x * 2, backend=backend, dynamic=True)
     for width in range(10, 16):
