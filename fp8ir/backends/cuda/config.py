@@ -155,8 +155,12 @@ class GemmConfig(ProductConfig):
         return self.box_rows * self.chunk * self.store_itemsize
 
     @property
+    def chunks(self) -> int:
+        return self.panel_width // self.chunk
+
+    @property
     def boxes(self) -> int:
-        return self.store_itemsize and self.height // self.box_rows * (self.panel_width // self.chunk)
+        return self.store_itemsize and self.height // self.box_rows * self.chunks
 
     @property
     def loaded_boxes(self) -> int:

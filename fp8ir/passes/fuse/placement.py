@@ -34,6 +34,8 @@ from fp8ir.passes.fuse.spaces import MOST_PANELS, Library, Product, Rows, Space
 MOST_WORK = 96
 """Ops deep that one element's expression may grow before it is stored. It bounds a kernel's size."""
 MOST_CUT = 8
+MANY_USES = 4
+"""Of each element of a transcendental, from which it is better read than computed again."""
 LARGE_EPILOGUE = 1 << 23
 
 
@@ -81,11 +83,17 @@ class Placement:
     def __post_init__(self) -> None:
         self.needed = {storage(result)[0] for result in self.graph.results}
         self.needed.update(owner for node in self.graph.nodes for owner in memory_operands(node, self.target))
+        self._spread, self._crossing = _spreads(self.graph, self.target), set[Node]()
         for node in self.graph.nodes:
             if not isinstance(node, View):
                 place = self._place(node)
                 self.places[node] = place._replace(stored=True) if place.work > MOST_WORK else place
                 self.cuts[node] = self._cheapest_cut(node)
+        # What a refused node reads is stored anyway, so others can start from that too.
+        refused = (node for node, place in self.places.items() if place.refused)
+        self._crossing = {x for node in refused for operand in node.operands for x in self.cuts[storage(operand)[0]]}
+        for node in self.places if self._crossing else ():
+            self.cuts[node] = self._cheapest_cut(node)
 
     def _place(self, node: Node) -> Place:
         ready = max((self.places[owner].wave for owner in memory_operands(node, self.target)), default=0)
@@ -162,6 +170,8 @@ class Placement:
         itself = frozenset([node])
         if self.places[node].stored or node in self.needed or isinstance(node, Reduce | Matmul):
             return itself
+        if node in self._crossing or self._is_table(node):
+            return itself
         inputs = [storage(operand)[0] for operand in node.operands]
         before = frozenset(x for operand in inputs for x in self.cuts[operand])
         saving = self._traffic(before) - self._traffic(itself)
@@ -170,23 +180,38 @@ class Placement:
         sooner = saving == 0 and sole_user and not self._idles_tensor_cores(node, before)
         return itself if saving > 0 or sooner or len(before) > MOST_CUT else before
 
+    def _is_table(self, node: Node) -> bool:
+        """Whether it is long work that is broadcast, such as a rotary embedding's sines."""
+        free = self.places[node].space is None
+        return free and _is_long(node) and self._spread[node] >= MANY_USES * self._count(node)
+
     def _idles_tensor_cores(self, node: Node, before: frozenset[Node]) -> bool:
         """Whether it is long work in a large epilogue. A kernel that is bound by memory has time for that."""
         space = self.places[node].space
         if not isinstance(space, Product) or self.target.sizes.rough(node.type.numel) < LARGE_EPILOGUE:
             return False
-        return any(
-            isinstance(x, Map) and POINTWISE[x.fn].transcendental
-            for x in walk([node], before.__contains__)
-            if x not in before
-        )
+        return any(_is_long(x) for x in walk([node], before.__contains__) if x not in before)
+
+    def _count(self, node: Node) -> int:
+        return self.target.sizes.estimate(node.type.numel)
 
     def _traffic(self, nodes: frozenset[Node]) -> int:
         """Bytes to read the nodes, and to write those that are not in memory anyway."""
-        sizes = (
-            x.type.numel * x.dtype.itemsize * (1 if self.places[x].stored or x in self.needed else 2) for x in nodes
-        )
-        return sum(map(self.target.sizes.estimate, sizes))
+        written = (x for x in nodes if not (self.places[x].stored or x in self.needed or x in self._crossing))
+        return sum(self._count(x) * x.dtype.itemsize for x in (*nodes, *written))
+
+
+def _is_long(node: Node) -> bool:
+    return isinstance(node, Map) and POINTWISE[node.fn].transcendental
+
+
+def _spreads(graph: Graph, target: Target) -> dict[Node, int]:
+    """For each node, the most elements that pointwise work makes of it."""
+    spreads: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        if not is_boundary(node) and not isinstance(node, Reduce | Matmul):
+            spreads[node] = max([target.sizes.estimate(node.type.numel), *(spreads.get(x, 0) for x in graph.users[node])])
+    return spreads
 
 
 def own_space(node: Node) -> Rows | None:

@@ -109,8 +109,12 @@ def fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
     return pure("fma.rn.f32 $0, $1, $2, $3;", F32, a, b, c)
 
 
-def divide(x: Fragment, y: Fragment) -> Fragment:
-    """The correctly rounded quotient. Many dividends of one divisor share its reciprocal."""
+@staged
+def divide(x: Fragment, y: Fragment, for_fp8: bool = False) -> Fragment:
+    """The correctly rounded quotient. Many dividends of one divisor share its reciprocal.
+
+    `for_fp8` lets quotients below 2^-40 be inexact, as every FP8 format with a zero rounds those to it.
+    """
     x, y = fragment(x), fragment(y)
     if element_type(x, y) != F32 or x.size < 4 * y.size:
         return _lifted(operator.truediv, x, y)
@@ -119,7 +123,7 @@ def divide(x: Fragment, y: Fragment) -> Fragment:
     def by_reciprocal() -> list[Scalar]:
         return list(each(_corrected_quotient, x, y, each(lambda d: pure("rcp.rn.f32 $0, $1;", F32, d), y)).flat)
 
-    quotients = choose(_in_safe_range(x, y), by_reciprocal, lambda: list(each(operator.truediv, x, y).flat))
+    quotients = choose(_in_safe_range(x, y, for_fp8), by_reciprocal, lambda: list(each(operator.truediv, x, y).flat))
     return np.array(quotients, dtype=object).reshape(shape)
 
 
@@ -128,15 +132,15 @@ def _corrected_quotient(x: Scalar, y: Scalar, reciprocal: Scalar) -> Scalar:
     return fma(-fma(estimate, y, -x), reciprocal, estimate)  # in this form, -0 / y stays -0
 
 
-def _in_safe_range(x: Fragment, y: Fragment) -> Register:
+def _in_safe_range(x: Fragment, y: Fragment, for_fp8: bool) -> Register:
     """Whether each divisor is positive and in range, and each dividend is zero or in range."""
     low, high = 2.0**-_SAFE_EXPONENT, 2.0**_SAFE_EXPONENT
     largest = reduce(partial(extreme, "max"), (abs(value) for value in x.flat))
     # Doubling drops the sign, and subtracting one makes zero the largest unsigned number.
     keys = [value.bits_as(I32) * 2 - 1 for value in x.flat]
     least = reduce(lambda a, b: pure("min.u32 $0, $1, $2;", I32, a, b), keys)
-    checks = [largest <= high, least >> 24 >= 127 - _SAFE_EXPONENT, *((d >= low) & (d <= high) for d in y.flat)]
-    return reduce(operator.and_, checks)
+    checks = [largest <= high, *((d >= low) & (d <= high) for d in y.flat)]
+    return reduce(operator.and_, checks if for_fp8 else [*checks, least >> 24 >= 127 - _SAFE_EXPONENT])
 
 
 stage_operator(operator.truediv, divide)

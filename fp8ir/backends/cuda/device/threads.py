@@ -176,7 +176,7 @@ def across_row(kind: str, x: Fragment, dtype: str, layout: Layout, scratch: Numb
         sync_threads(1, layout.threads)
         x = combined(by_warp, spanned // WARP)
     if layout.cluster > 1:
-        sync_block(layout.cluster)  # so that the other blocks have started
+        effect("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")  # so that the other blocks have started
         to, rank = thread // layout.down, special("ctaid.x") % layout.cluster
         for line, value in zip(by_block, x.flat, strict=True):
             at = of_block(line + rank * size, to % layout.cluster).item()

@@ -7,19 +7,25 @@ idle the tensor cores for about 400 cycles a box.
 
 from typing import Any
 
-from fp8ir.backends.cuda.config import WARP, GemmConfig
-from fp8ir.backends.cuda.device import pipeline, tensor_cores
+from fp8ir.backends.cuda.config import GemmConfig
+from fp8ir.backends.cuda.device import pipeline, tensor_cores, threads
 from fp8ir.backends.cuda.device.memory import shared_start
 from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, scalar
 from fp8ir.backends.cuda.device.staging import device, staged, unrolled
 from fp8ir.backends.cuda.device.threads import div, mod, special
-from fp8ir.backends.cuda.skeletons.ring import full
+from fp8ir.backends.cuda.skeletons.ring import empty, full
 
 
 @staged
 def _box_at(config: GemmConfig, chunk: Number, top: Number) -> Scalar:
     line = scalar(chunk, I32) * config.height + top
     return shared_start() + config.buffers_at + line * (config.chunk * config.store_itemsize)
+
+
+@staged
+def written(config: GemmConfig, chunk: Number) -> Scalar:
+    """The barrier at which the warps that multiply arrive when they are done with a chunk."""
+    return empty(config, config.stages) + scalar(chunk, I32) * 8
 
 
 @device
@@ -29,35 +35,38 @@ def _is_boxed(config: GemmConfig, tile: Any, top: Any) -> Any:
 
 
 def box_movers(config: GemmConfig) -> tuple[Any, Any]:
-    """For a thread of the serving warps, to load and to store its share of a tile's boxes."""
-    down, servers = config.height // config.box_rows, config.serving_warps * WARP
+    """For a serving warp, to load and to store the boxes of its chunks. Each of its first lanes has a box of each."""
 
     @device
-    def find(tile: Any, box: Any, m: Any) -> tuple[Any, Any, Any]:
-        chunk, top = div(box, down), mod(box, down) * config.box_rows
+    def find(tile: Any, chunk: Any, m: Any) -> tuple[Any, Any, Any]:
+        top = special("laneid") * config.box_rows
         corner = tile.column + chunk * config.chunk, tile.row + top + (tile.group * m if config.batched else 0), 0
         return _box_at(config, chunk, top), corner, top
 
-    def load_boxes(tile: Any, box: Any, m: Any) -> None:
-        for first in range(0, config.loaded_boxes, servers):
-            if first + box < config.boxes:
-                (at, corner, _), landed = find(tile, first + box, m), full(config, config.stages)
+    def load_boxes(tile: Any, warp: Any, m: Any) -> None:
+        for first in range(0, config.chunks * config.boxed_input, config.serving_warps):
+            (at, corner, top), landed = find(tile, first + warp, m), full(config, config.stages)
+            if first + warp < config.chunks and top < config.height:
                 pipeline.expect_bytes(landed, config.box_bytes)
                 pipeline.load_box(at, pipeline.tensor_map(2 + config.panels), corner, landed)
 
-    def store_boxes(tile: Any, box: Any, m: Any) -> None:
-        pipeline.publish_writes()  # those of the epilogue, which the barrier has ordered before this
-        for first in range(0, config.boxes, servers):
-            at, corner, top = find(tile, first + box, m)
-            if first + box < config.boxes and _is_boxed(config, tile, top):
+    def store_boxes(tile: Any, warp: Any, turn: Any, m: Any) -> None:
+        """Each chunk leaves as soon as it is written, while the ring is full. It returns after the last."""
+        for first in range(0, config.chunks, config.serving_warps):
+            at, corner, top = find(tile, first + warp, m)
+            if first + warp < config.chunks and config.boxes and top < config.height and _is_boxed(config, tile, top):
+                pipeline.wait(written(config, first + warp), turn)
+                pipeline.publish_writes()  # those of the epilogue, which the barrier has ordered before this
                 pipeline.store_box(pipeline.tensor_map(1 + config.panels), corner, at)
+            threads.sync_warp()
         pipeline.commit_stores()
+        pipeline.wait(written(config, config.chunks - 1), turn)
 
     return device(load_boxes), device(store_boxes)
 
 
 def finisher(config: GemmConfig, epilogue: Any) -> Any:
-    chunks = config.panel_width // config.chunk
+    chunks = config.chunks
 
     def finish_chunk(chunk: int, state: Any) -> None:
         args, tile, sums, warp = state
@@ -70,5 +79,6 @@ def finisher(config: GemmConfig, epilogue: Any) -> Any:
             top + own_row, left + own_column, shared_start() + config.tables_at, first, second,
             _is_boxed(config, tile, top), _box_at(config, chunk, top),
         )  # fmt: skip
+        pipeline.arrive(written(config, chunk))
 
     return unrolled(device(finish_chunk), chunks)

@@ -13,7 +13,7 @@ from fp8ir.backends.cuda.device import pipeline, threads
 from fp8ir.backends.cuda.device.memory import shared_start
 from fp8ir.backends.cuda.device.staging import device
 from fp8ir.backends.cuda.device.threads import div, int32, mod, special
-from fp8ir.backends.cuda.skeletons.boxes import box_movers, finisher
+from fp8ir.backends.cuda.skeletons.boxes import box_movers, finisher, written
 from fp8ir.backends.cuda.skeletons.products import GROUP_ROWS, from_first_lane, multiplier, passer, scale_stager
 from fp8ir.backends.cuda.skeletons.ring import advance, empty, full, init_ring, stage_at
 from fp8ir.backends.cuda.skeletons.tiles import group_table, tile_order
@@ -48,7 +48,8 @@ def gemm(
         if thread == 0:
             init_ring(config, 1 + config.scaled, MULTIPLYING_WARPS * config.cluster)
             pipeline.init_barrier(full(config, config.stages), config.serving_warps * WARP + config.loaded_boxes)
-            pipeline.init_barrier(empty(config, config.stages), MULTIPLYING_WARPS)
+            for chunk in range(config.chunks):
+                pipeline.init_barrier(written(config, chunk), MULTIPLYING_WARPS * WARP)
             pipeline.publish_barriers()
         elif warp == 1 and thread < WARP + config.tensor_maps:
             pipeline.prefetch_map(pipeline.tensor_map(thread - WARP))
@@ -93,8 +94,8 @@ def gemm(
                 else:
                     slot, phase = pass_tile(tile, slot, phase)
                     pipeline.wait(full(config, config.stages), turn)
-                threads.sync_warp()
-                pipeline.arrive_once(empty(config, config.stages), special("laneid"), 1)
+                    for chunk in range(config.chunks):
+                        pipeline.arrive(written(config, chunk))
                 number, turn = int32(number + stride), int32(turn ^ 1)
         if config.cluster > 1:  # the other block may still arrive at this one's barriers
             threads.sync_block(config.cluster)
@@ -141,11 +142,9 @@ def _server(config: GemmConfig, fill_rows: Any, fill_columns: Any) -> Any:
             first = int32(start + (warp * WARP + lane) * STAGED_RUN)
             if first < config.panel_width:
                 fill_columns(args, tile.group, tile.column + first, first, tables)
-        box = int32(lane * config.serving_warps + warp)
         pipeline.wait_for_stores()
-        load_boxes(tile, box, m)
+        load_boxes(tile, warp, m)
         pipeline.arrive(full(config, config.stages))
-        pipeline.wait(empty(config, config.stages), turn)
-        store_boxes(tile, box, m)
+        store_boxes(tile, warp, turn, m)
 
     return device(serve_tile)

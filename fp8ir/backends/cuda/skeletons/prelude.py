@@ -5,6 +5,7 @@ from math import inf, nan
 from fp8ir.backends.cuda.config import FewRowsConfig, GemmConfig, Layout, RowsConfig
 from fp8ir.backends.cuda.device.arithmetic import (
     arrange,
+    divide,
     indices,
     libdevice,
     maximum,
@@ -36,7 +37,8 @@ from fp8ir.backends.cuda.skeletons.rows import rows
 
 __all__ = [
     "FewRowsConfig", "GemmConfig", "Layout", "RowsConfig", "across_row", "across_run", "arrange", "column_of",
-    "convert", "device", "div", "few_rows", "finish_copies", "fold", "from_box", "from_operand", "gemm", "indices",
+    "convert", "device", "div", "divide",
+    "few_rows", "finish_copies", "fold", "from_box", "from_operand", "gemm", "indices",
     "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch", "quotient",
     "reinterpret", "row_of", "rows", "shared", "shift", "spread", "start_copies", "store", "to_box", "wait",
     "wait_for_previous_kernel", "where",
