@@ -36,7 +36,7 @@ MOST_WORK = 96
 MOST_CUT = 8
 MANY_USES = 4
 """Of each element of a transcendental, from which it is better read than computed again."""
-LARGE_EPILOGUE = 1 << 23
+LARGE_EPILOGUE, LARGE_OPERAND = 1 << 23, 1 << 22
 
 
 class Place(NamedTuple):
@@ -108,7 +108,13 @@ class Placement:
         tied = {x: space for x in inputs if self.places[x].wave == wave and (space := self.places[x].space)}
         space, refused = self._join(node, tied) if tied else (None, "")
         wave += bool(refused)
-        return Place(wave, space or own_space(node), self._work(node, wave), refused=refused)
+        return Place(wave, space or self._own_space(node), self._work(node, wave), refused=refused)
+
+    def _own_space(self, node: Node) -> Rows | None:
+        if not isinstance(node, Reduce):
+            return Product.of(node) if isinstance(node, Matmul) else None
+        ends_large_one = isinstance(node.x, Reduce) and node.type.numel == 1 and self._count(node.x.x) >= LARGE_OPERAND
+        return Rows(Folding.of(node), apart=node if ends_large_one else None)
 
     def _join(self, node: Node, tied: dict[Node, Space]) -> tuple[Space | None, str]:
         """The space in which the node can use these operands from registers, or the reason that there is none."""
@@ -124,13 +130,13 @@ class Placement:
             return None, "a reduction needs whole rows, and a matmul's block owns only a tile"
         if len(products) == len(tied):
             return self._join_products(node, products)
-        own = own_space(node) or first
+        own = self._own_space(node) or first
         group = first.folding.group_of(node.type.numel)
         of_groups = own != first and group is not None and own.folding == Folding.matrix(node.type.numel, group)
         if set(tied.values()) != {first} or (own != first and not of_groups):
             return None, "its operands and its own reduction do not run along the same rows"
         grouped = of_groups or any(isinstance(space, Rows) and space.grouped for space in tied.values())
-        space = Rows(first.folding, grouped=grouped)
+        space = Rows(first.folding, grouped=grouped, apart=first.apart)
         elements = _elements(node, space)
         if elements is None or not all(space.owns(x, position) for x, position in elements if x in tied):
             return None, "it reads the reductions of other rows"
@@ -210,14 +216,10 @@ def _spreads(graph: Graph, target: Target) -> dict[Node, int]:
     spreads: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         if not is_boundary(node) and not isinstance(node, Reduce | Matmul):
-            spreads[node] = max([target.sizes.estimate(node.type.numel), *(spreads.get(x, 0) for x in graph.users[node])])
+            spreads[node] = max(
+                [target.sizes.estimate(node.type.numel), *(spreads.get(x, 0) for x in graph.users[node])]
+            )
     return spreads
-
-
-def own_space(node: Node) -> Rows | None:
-    if isinstance(node, Reduce):
-        return Rows(Folding.of(node))
-    return Product.of(node) if isinstance(node, Matmul) else None
 
 
 def _elements(node: Node, space: Rows) -> list[Element] | None:

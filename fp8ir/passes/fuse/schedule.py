@@ -35,9 +35,8 @@ def scheduled(matmul: Matmul, region: Region, target: Target) -> Node:
     steps = -(-target.sizes.rough(matmul.a.shape[1]) // K_STEP)
     tiles = sum(_tiles(space, target) for space in region.products)
     # Clusters of more than two blocks cannot use every SM, as each must fit in one group of SMs.
-    crowd = matmul.a.dtype.itemsize if target.sizes.typical(matmul.shape[0]) <= 16 else 1
-    fitting = (size for size in CLUSTERS if tiles * size <= crowd * target.sm_count * (1 if size <= 2 else 0.85))
-    cluster = max((size for size in fitting if crowd * steps >= max(size * LEAST_STEPS, UNSPLIT_STEPS + 1)), default=1)
+    fitting = (size for size in CLUSTERS if tiles * size <= target.sm_count * (1 if size <= 2 else 0.85))
+    cluster = max((size for size in fitting if steps >= max(size * LEAST_STEPS, UNSPLIT_STEPS + 1)), default=1)
     warpgroups = min(steps, most_rings(matmul, len(region.products[0].panels), target.sizes.typical(matmul.shape[0])))
     return matmul.replace(split_k=cluster * warpgroups, accumulate=Accumulate.PROMOTED)
 

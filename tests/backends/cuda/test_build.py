@@ -64,7 +64,7 @@ FAMILIES = {
         *(meta(E4M3, 4096, 512), meta(E4M3, 8, 1024, 512), meta(F32, 4096), meta(F32, 8, 1024), meta(torch.int32, 8)),
     ),
     "with prologue, gated": mlp(blocks.swiglu, 1),
-    "columns, in clusters of 4": (lambda x: quantize(x, 0), meta(BF16, 8192, 4096)),
+    "columns, in clusters of 2": (lambda x: quantize(x, 0), meta(BF16, 8192, 4096)),
     "dequantizing": (
         lambda x, w, scale: x @ (w.float() * scale).to(BF16).t(),
         *(meta(BF16, 16, 4096), meta(E4M3, 4096, 4096), meta(F32, 4096, 1)),

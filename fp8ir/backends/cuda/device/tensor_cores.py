@@ -79,12 +79,6 @@ def start_products(sums: Fragment, a: Number, b: Number, formats: str, count: in
 
 
 @staged
-def finish_earlier_products() -> None:
-    """Wait for all but the products started last."""
-    effect("wgmma.wait_group.sync.aligned 1;")
-
-
-@staged
 def finish_products(sums: Fragment) -> Fragment:
     registers = _in_register_order(sums)
     text = "wgmma.wait_group.sync.aligned 0;"

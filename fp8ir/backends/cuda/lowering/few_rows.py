@@ -112,8 +112,9 @@ def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_
     )
     share = -(-steps // config.parts)
     # Blocks that start early go wherever there is room, and two on one SM halve each other's bandwidth, so a block
-    # takes more than half of it. One with a prologue gains more from starting while the last kernel is still there.
-    alone = tiles * config.cluster <= region.target.sm_count and not has_prologue
+    # takes more than half of it. One with a prologue gains more from starting while the last kernel is still there,
+    # unless it dequantizes, which needs an SM's arithmetic too.
+    alone = tiles * config.cluster <= region.target.sm_count and not (has_prologue and matmul.is_fp8)
     room = (SHARED_LIMIT if alone or config.blocks_per_sm == 1 else HALF_AN_SM) - config.shared_bytes
     ring_stages = min(max(room // (rings * config.stage_bytes), 2), share, MOST_STAGES // rings)
     weights = {region.body.params[each.argument] for other in problems_of(region) for each in other.panel_maps(WIDTH)}

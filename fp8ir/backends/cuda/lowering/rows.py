@@ -25,7 +25,7 @@ from fp8ir.ir.size import ceil_div, common_factor
 from fp8ir.ir.target import HOPPER
 
 MOST_RUNS, LEAST_THREADS, MOST_CLUSTER = 8, 128, 8
-LEAST_DOWN, SQUARE_THREADS, STRIP_CLUSTER = 4, 256, 4
+LEAST_DOWN, STRIP_DOWN, SQUARE_THREADS = 4, 2, 256
 
 
 def lower_rows(region: Region) -> Kernel:
@@ -96,11 +96,14 @@ def _square_layout(region: Region, reductions: list[Reduce], folding: Folding, m
     if columns == 1 or not contiguous_along(region, stored, read, [step], rows * columns):
         return None
     wanted = power_of_two(-(-region.rough(columns) // LANES))
+    if wanted * LEAST_DOWN > SQUARE_THREADS and most_cluster > 1:
+        # Narrow strips, so that most of each fits in shared memory, and small clusters, which can use every SM.
+        many = region.estimate(rows) // (STRIP_DOWN * LANES) >= 0.75 * region.target.sm_count
+        row_threads = SQUARE_THREADS // STRIP_DOWN
+        return Layout(SQUARE_THREADS, row_threads, LANES, 1, STRIP_DOWN, min(wanted // row_threads, 2 if many else 4))
     row_threads = min(wanted, SQUARE_THREADS // LEAST_DOWN)
     tall = min(max(LEAST_DOWN, LEAST_THREADS // row_threads), WARP)
-    return Layout(
-        row_threads * tall, row_threads, LANES, 1, tall, min(wanted // row_threads, most_cluster, STRIP_CLUSTER)
-    )
+    return Layout(row_threads * tall, row_threads, LANES, 1, tall)
 
 
 def _row_layout(columns: Size, held: int, group: int, most_cluster: int) -> Layout:

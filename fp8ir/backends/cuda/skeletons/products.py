@@ -162,19 +162,14 @@ def _promoting_multiplier(config: GemmConfig) -> Any:
 
 def _fast_multiplier(config: GemmConfig) -> Any:
     def multiply_tile(tile: Any, warp: Any, slot: Any, phase: Any) -> tuple[Any, Any, Any]:
-        sums, previous = tensor_cores.unset_sums(config.width), slot
+        sums = tensor_cores.unset_sums(config.width)
         for step in range(div(tile.k_end + K_STEP - 1, K_STEP)):
             a = stage_at(config, slot) + div(warp, 4) * GROUP_ROWS * K_STEP
             b = stage_at(config, slot) + config.height * K_STEP
             pipeline.wait(full(config, slot), phase)
-            sums = tensor_cores.start_products(sums, a, b, config.formats, K_STEP, step)
-            tensor_cores.finish_earlier_products()
-            if step > 0:
-                _release(config, previous)
-            previous = slot
+            sums = tensor_cores.finish_products(tensor_cores.start_products(sums, a, b, config.formats, K_STEP, step))
+            _release(config, slot)
             slot, phase = advance(slot, phase, config.stages)
-        sums = tensor_cores.finish_products(sums)
-        _release(config, previous)
         return sums, slot, phase
 
     return device(multiply_tile)
