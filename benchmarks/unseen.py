@@ -46,20 +46,22 @@ def project(x, w, w_scale, bias=None):
     return torch._scaled_mm(q, w.T, scale, w_scale.T, bias=bias, out_dtype=BF16).view(*x.shape[:-1], -1)
 
 
-def post_norm_quant(batch, tokens, n, device):
-    def fn(x, residual, gamma, beta):
-        normed = F.layer_norm(x + residual, (n,), gamma, beta, eps=1e-12)
-        return normed, *quantize_by_multiplier(normed)
+def sandwich_norm_quant(batch, tokens, n, device):
+    """Gemma's: a norm on the branch, the residual, and the next layer's norm."""
+
+    def fn(x, residual, after, before):
+        total = residual + gemma_norm(x, after)
+        return total, *quantize_by_multiplier(gemma_norm(total, before))
 
     activations = (randn(device, batch, tokens, n) for _ in range(2))
     return Workload(fn, (*activations, randn(device, n), randn(device, n)))
 
 
-def geglu_group_quant(m, n, device):
+def reglu_quant(batch, tokens, n, device):
     def fn(gate, up):
-        return in_groups(quantize_by_multiplier, F.gelu(gate, approximate="tanh") * up)
+        return quantize_to_power_of_two(F.relu(gate) * up)
 
-    return Workload(fn, (randn(device, m, n), randn(device, m, n)))
+    return Workload(fn, (randn(device, batch, tokens, n), randn(device, batch, tokens, n)))
 
 
 def bare_mm(m, k, n, scales_along, device):
@@ -89,33 +91,25 @@ def separate_gated_mlp(norm, activation, batch, tokens, d, f, device):
     return Workload(fn, (randn(device, batch, tokens, d), randn(device, d), *weights), 6 * batch * tokens * d * f)
 
 
-def squared_relu_mlp(m, d, f, device):
-    def fn(x, gamma, w_in, s_in, w_out, s_out):
-        h = project(F.rms_norm(x, (d,), gamma, 1e-5), w_in, s_in)
-        return x + project(torch.relu(h).square(), w_out, s_out)
+def quick_gelu_mlp(batch, tokens, d, device):
+    """CLIP's."""
 
-    weights = (*weight(device, f, d), *weight(device, d, f))
-    return Workload(fn, (randn(device, m, d), randn(device, d), *weights), 4 * m * d * f)
+    def fn(x, gamma, beta, w_in, s_in, b_in, w_out, s_out, b_out):
+        h = project(F.layer_norm(x, (d,), gamma, beta), w_in, s_in, b_in)
+        return x + project(h * torch.sigmoid(1.702 * h), w_out, s_out, b_out)
+
+    first, second = (*weight(device, 4 * d, d), randn(device, 4 * d)), (*weight(device, d, 4 * d), randn(device, d))
+    args = (randn(device, batch, tokens, d), randn(device, d), randn(device, d), *first, *second)
+    return Workload(fn, args, 16 * batch * tokens * d * d)
 
 
-def e5m2_weight_grad(batch, tokens, k, n, device):
+def weight_grad(quantizer, dims, batch, tokens, k, n, device):
     def fn(grad, x):
-        g, g_scale = quantize_to_power_of_two(grad.flatten(0, 1), (0, 1), E5M2)
-        q, q_scale = quantize_to_power_of_two(x.flatten(0, 1), (0, 1))
-        return torch._scaled_mm(g.t().contiguous(), q.t().contiguous().t(), g_scale, q_scale, out_dtype=BF16)
+        g, g_scale = quantizer(grad.flatten(0, 1), dims, E5M2)
+        q, q_scale = quantizer(x.flatten(0, 1), dims)
+        return torch._scaled_mm(g.t().contiguous(), q.t().contiguous().t(), g_scale.t(), q_scale, out_dtype=BF16)
 
     return Workload(fn, (randn(device, batch, tokens, n), randn(device, batch, tokens, k)), 2 * batch * tokens * k * n)
-
-
-def input_grad(m, k, n, device):
-    """The weight is bf16 [N,K], and the sum runs over N."""
-
-    def fn(grad, w):
-        g, g_scale = quantize_by_multiplier(grad)
-        q, q_scale = quantize_by_multiplier(w, 0)
-        return torch._scaled_mm(g, q.t().contiguous().t(), g_scale, q_scale, out_dtype=BF16)
-
-    return Workload(fn, (randn(device, m, n), randn(device, n, k) * k**-0.5), 2 * m * k * n)
 
 
 def block_norm_linear(quantizer, batch, tokens, k, n, device):
@@ -144,38 +138,38 @@ def routed_experts(m, count, k, n, device):
 
 
 _CASES = {  # each builder, and its nearest tuned neighbour
-    "rows/post_norm_quant_2x9x5120": (partial(post_norm_quant, 2, 9, 5120), "rows/add_norm_quant_16x4096"),
-    "rows/geglu_group_quant_3001x18944": (
-        partial(geglu_group_quant, 3001, 18944),
-        "rows/swiglu_group_quant_4096x14336",
-    ),
-    "gemm/41x256x80": (partial(bare_mm, 41, 256, 80, -1), "gemm/32x128x64"),
-    "gemm/5003x5120x13824_tensor": (partial(bare_mm, 5003, 5120, 13824, None), "gemm/8192x2048x8192"),
-    "decode/separate_qkv_3x1x5120x7168": (partial(separate_qkv, 3, 5120, 40, 8), "decode/qkv_1x4096x6144"),
-    "decode/separate_geglu_11x1x2304x9216": (
-        partial(separate_gated_mlp, gemma_norm, partial(F.gelu, approximate="tanh"), 11, 1, 2304, 9216),
+    "rows/sandwich_norm_quant_3x7x3584": (partial(sandwich_norm_quant, 3, 7, 3584), "rows/add_norm_quant_16x4096"),
+    "rows/reglu_quant_2x1777x11008": (partial(reglu_quant, 2, 1777, 11008), "rows/swiglu_group_quant_4096x14336"),
+    "gemm/53x192x112_tensor": (partial(bare_mm, 53, 192, 112, None), "gemm/32x128x64"),
+    "gemm/7001x3584x10752": (partial(bare_mm, 7001, 3584, 10752, -1), "gemm/8192x2048x8192"),
+    "decode/separate_qkv_2x1x8192x10240": (partial(separate_qkv, 2, 8192, 64, 8), "decode/qkv_1x4096x6144"),
+    "decode/separate_geglu_13x1x2560x10240": (
+        partial(separate_gated_mlp, gemma_norm, F.gelu, 13, 1, 2560, 10240),
         "decode/swiglu_16x2048x8192",
     ),
-    "prefill/separate_swiglu_3x457x3584x18944": (
-        partial(separate_gated_mlp, llama_norm, F.silu, 3, 457, 3584, 18944),
+    "prefill/separate_swiglu_2x1033x5120x13824": (
+        partial(separate_gated_mlp, llama_norm, F.silu, 2, 1033, 5120, 13824),
         "prefill/swiglu_1024x4096x14336",
     ),
-    "prefill/squared_relu_389x1024x4096": (partial(squared_relu_mlp, 389, 1024, 4096), "prefill/gelu_512x768"),
-    "train/e5m2_weight_grad_4x1552x2560x5120": (
-        partial(e5m2_weight_grad, 4, 1552, 2560, 5120),
+    "prefill/quick_gelu_2x257x1024": (partial(quick_gelu_mlp, 2, 257, 1024), "prefill/gelu_512x768"),
+    "train/tensor_weight_grad_3x2416x3072x4608": (
+        partial(weight_grad, quantize_by_multiplier, (0, 1), 3, 2416, 3072, 4608),
         "train/weight_grad_8192x2048x4096",
     ),
-    "train/input_grad_6000x3072x5120": (partial(input_grad, 6000, 3072, 5120), "train/weight_grad_8192x2048x4096"),
-    "block/norm_linear_28x1x5120x6144": (
-        partial(block_norm_linear, quantize_by_multiplier, 28, 1, 5120, 6144),
+    "train/column_weight_grad_5x1104x2304x5760": (
+        partial(weight_grad, quantize_to_power_of_two, 0, 5, 1104, 2304, 5760),
+        "train/weight_grad_8192x2048x4096",
+    ),
+    "block/power_of_two_12x1x6144x5120": (
+        partial(block_norm_linear, quantize_to_power_of_two, 12, 1, 6144, 5120),
         "block/linear_16x7168x4096",
     ),
-    "block/power_of_two_4x751x4096x12288": (
-        partial(block_norm_linear, quantize_to_power_of_two, 4, 751, 4096, 12288),
+    "block/norm_linear_4x913x5120x7168": (
+        partial(block_norm_linear, quantize_by_multiplier, 4, 913, 5120, 7168),
         "block/linear_4096x7168x4096",
     ),
-    "moe/routed_328x32x2880x2880": (partial(routed_experts, 328, 32, 2880, 2880), "moe/experts_256x64x2048x1536"),
-    "moe/routed_12008x40x2560x1792": (partial(routed_experts, 12008, 40, 2560, 1792), "moe/experts_16384x64x2048x1536"),
+    "moe/routed_424x48x2304x1792": (partial(routed_experts, 424, 48, 2304, 1792), "moe/experts_256x64x2048x1536"),
+    "moe/routed_14216x24x3072x2048": (partial(routed_experts, 14216, 24, 3072, 2048), "moe/experts_16384x64x2048x1536"),
 }
 WORKLOADS = {name: build for name, (build, _) in _CASES.items()}
 NEIGHBOURS = {name: neighbour for name, (_, neighbour) in _CASES.items()}

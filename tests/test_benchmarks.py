@@ -11,7 +11,7 @@ ROWS = {
     "decode/gelu_8x768": {"floor": 1.6, "fp8ir": {"gpu": 5.0, "call": 20.0, "snr": 50}},
     "prefill/gelu_512x768": {"floor": 3.0, "inductor": {"gpu": 30.0}, "fp8ir": {"gpu": 15.0, "snr": 50}},
     "gemm/32x128x64": {"floor": 0.0, "fp8ir": {"gpu": 1.0, "snr": 50}},
-    "prefill/squared_relu_389x1024x4096": {"floor": 4.0, "eager": {"gpu": 80.0}, "fp8ir": {"gpu": 16.0, "snr": 50}},
+    "prefill/quick_gelu_2x257x1024": {"floor": 4.0, "eager": {"gpu": 80.0}, "fp8ir": {"gpu": 16.0, "snr": 50}},
 }
 
 
@@ -47,7 +47,7 @@ def test_the_tables_show_misses_and_wrong_results():
     assert "| `decode/gelu_8x768` | 57.0 | 22.5 | 17.5 | **5.0** | 4.50x | 1.6 | 32% | 5.5 |" in lines
     assert "| `prefill/gelu_512x768` | 80.2 | 30.0 | 27.6 | **15.0** | 2.00x | 3.0 | 20% | 13 (missed) |" in lines
     assert "| `gemm/32x128x64` | 3.5 | 2.2 | - | failed or wrong | - | 0.0 | - | 1.8 (missed) |" in lines
-    assert "| `prefill/squared_relu_389x1024x4096` | 80.0 | **16.0** | 5.00x | 4.0 | 25% | 20% |" in lines
+    assert "| `prefill/quick_gelu_2x257x1024` | 80.0 | **16.0** | 5.00x | 4.0 | 25% | 20% |" in lines
 
 
 def test_the_chart(tmp_path):

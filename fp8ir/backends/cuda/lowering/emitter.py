@@ -114,8 +114,8 @@ class Emitter:
         if isinstance(node, Cast) and node.dtype.is_fp8 and node.dtype is not DType.e8m0:
             x, at = resolve(node.x, position)
             if isinstance(x, Map) and x.fn == "div" and x.dtype is DType.f32 and len(self.region.body.users[x]) == 1:
-                operands = ", ".join(self.value(*source) for source in sources(x, at))
-                return self.define(f"divide({operands}, True)"), x.dtype, node.overflow is Overflow.SATURATE
+                dividend, divisor = (self.value(*source) for source in sources(x, at))
+                return self.define(f"divide({dividend}, {divisor}, True)"), x.dtype, node.overflow is Overflow.SATURATE
         if isinstance(node, Cast):
             return self.value(node.x, position), node.x.dtype, node.overflow is Overflow.SATURATE
         if isinstance(node, Map):

@@ -4,12 +4,12 @@ from fp8ir.backends.cuda.config import GemmConfig
 from fp8ir.backends.cuda.lowering.problem import Problem
 from fp8ir.ir import Accumulate, Size
 from fp8ir.ir.size import ceil_div, maximum, minimum
-from fp8ir.ir.target import K_STEP
+from fp8ir.ir.target import K_STEP, MANY, RANGE_ENDS
 
-WIDTHS = (32, 64, 96, 128, 160, 192, 256)
+WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256)
 WIDEST_PARTIAL = 160
 """Columns of partial sums that fit in the registers beside as many promoted ones."""
-MOST_TILINGS, LEAST_GAIN, SAMPLES = 3, 0.02, 24
+MOST_TILINGS, TOLERATED, SAMPLES = 3, 1.08, 24
 
 # In cycles of one SM.
 STEP_CYCLES, CYCLES_A_COLUMN, TILE_CYCLES, EPILOGUE_CYCLES_A_COLUMN, CLUSTER_CYCLES = 60, 4, 700, 5, 4000
@@ -22,22 +22,20 @@ def tilings(problem: Problem) -> list[GemmConfig]:
     One would not do: a row count just past a whole wave of its tiles would take a second wave.
     """
     most = problem.region.rough(problem.m)
-    least = most if isinstance(problem.m, int) else most // 4
-    counts = {most - (most - least) * sample // SAMPLES for sample in range(SAMPLES)}
+    span = 1 if isinstance(problem.m, int) else MANY // RANGE_ENDS[-1] if most >= MANY else 4
+    counts = {max(round(most / span ** (sample / SAMPLES)), 1) for sample in range(SAMPLES)}
+    counts |= {most * span} if most >= MANY else set()  # the last range has no end
     costs = {
         config: [problem.region.rough(cycles(problem, config, m)) for m in counts] for config in _candidates(problem)
     }
     best = [min(column) for column in zip(*costs.values(), strict=True)]
 
-    def slowdown(chosen: list[GemmConfig]) -> float:
-        return sum(min(costs[config][i] for config in chosen) / best[i] for i in range(len(best))) / len(best)
+    def slowdowns(chosen: list[GemmConfig]) -> list[float]:
+        return [min(costs[config][i] for config in chosen) / least for i, least in enumerate(best)]
 
     chosen: list[GemmConfig] = []
-    while len(chosen) < MOST_TILINGS:
-        better = min(([*chosen, config] for config in costs), key=slowdown)
-        if chosen and slowdown(chosen) - slowdown(better) < LEAST_GAIN:
-            break
-        chosen = better
+    while not chosen or (len(chosen) < MOST_TILINGS and max(slowdowns(chosen)) > TOLERATED):
+        chosen = min(([*chosen, config] for config in costs), key=lambda choice: sum(slowdowns(choice)))
     return chosen
 
 
