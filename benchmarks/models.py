@@ -94,8 +94,9 @@ def serve(case, name, caches, cores, slots, pipe):
         return
     print(f"{case} {name}: built in {contender.figures['first_call']:.1f} s", flush=True)
     pipe.send(contender.figures)
-    while True:
-        pipe.send(getattr(contender, pipe.recv())())
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(getattr(contender, pipe.recv())())
 
 
 class Worker:
