@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fp8ir.backends import Call, cuda
 from fp8ir.compiled.base import MAX_CALLS, Compiled, Sized, describe, recognizer, remember
-from fp8ir.compiled.gradients import Forward, Pullback, Recomputed, autocast_dtypes
+from fp8ir.compiled.gradients import Forward, Pullback, Recomputed, autocast_dtypes, is_transformed
 from fp8ir.compiled.outputs import overlap_test, write_back
 from fp8ir.executable import Executable, Plan
 from fp8ir.frontend.errors import Refused, Untraceable
@@ -64,7 +65,7 @@ class CompiledFunction(Compiled):
         self._untraceable: dict[Hashable, None] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if TRACING.get():
+        if is_dynamo_compiling() or TRACING.get() or is_transformed():
             return self._fn(*args, **kwargs)
         tensors, scope, setting = self._take_apart(args, kwargs)
         bound = scope.recent

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fp8ir.backends import Call
 from fp8ir.frontend.derivatives import autograd_on
@@ -22,6 +23,11 @@ _DEVICE_TYPES = ("cpu", "cuda")
 
 def autocast_dtypes() -> tuple[Any, ...]:
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which needs to see every op."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 class Pullback:

@@ -7,6 +7,7 @@ import torch
 
 from fp8ir.backends import Call
 from fp8ir.compiled.base import MAX_CALLS, Compiled, Sized, describe, remember
+from fp8ir.compiled.gradients import is_transformed
 from fp8ir.compiled.outputs import overlap_test, write_back
 from fp8ir.frontend.build import refuse_opaque
 from fp8ir.frontend.errors import Untraceable, user_location
@@ -56,7 +57,7 @@ class CompiledGraph(Compiled):
         self._check_arguments(args, kwargs)
         key = describe(args)
         call, copies, device, overlaps = self._calls.get(key) or self._bind(args, key)
-        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in args)
+        tracked = is_transformed() or (torch.is_grad_enabled() and any(x.requires_grad for x in args))
         if self._graph.updates and overlaps(args):
             self._refuse("updates an argument that shares memory with another. Clone one of them.")
         if self._graph.updates and tracked:

@@ -15,6 +15,8 @@ from fp8ir.dynamo.masks import Hides, what_it_hides
 from fp8ir.dynamo.nodes import hint, may_be_written, value_of
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+_UNSEEN_BY_CUDNN = -65504.0 if torch.__version__ < "2.12" else -math.inf
+"""What PyTorch adds to a score that a boolean mask hides. It decides what a row gets that sees nothing."""
 _RESHAPES = ("reshape", "view", "flatten", "contiguous")
 _READS_ONLY = (*_RESHAPES, "getitem", "expand", "unsqueeze", "transpose", "size", "to")
 
@@ -27,14 +29,16 @@ def simplify_attention(module: fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
         operands = [value_of(given[name]) for name in _ARGUMENTS[:3]]
-        if given.get("dropout_p") or not all(type(x) is FakeTensor and x.dim() == 4 for x in operands):
+        is_plain = all(type(x) is FakeTensor and x.dim() == 4 and not free_unbacked_symbols(x) for x in operands)
+        if given.get("dropout_p") or not is_plain:
             continue
         if (mask := given.get("attn_mask")) and not given.get("is_causal") and (hidden := hidden_by(mask)):
             given |= {"attn_mask": None, "is_causal": hidden is Hides.THE_FUTURE}
+        unseen = _UNSEEN_BY_CUDNN if _kernel(given) == SDPBackend.CUDNN_ATTENTION.value else -math.inf
         key, value = (_before_repeat(given[name], node) for name in ("key", "value"))
         if key and value and all(_same(x.shape[:2], operands[0].shape[:2]) for x in operands):
             given |= _without_repeats(given, key, value)
-        node.target, node.args, node.kwargs = _attend, (), given
+        node.target, node.args, node.kwargs = _attend, (unseen,), given
     module.recompile()
 
 
@@ -69,18 +73,24 @@ def _before_repeat(heads: fx.Node, reader: fx.Node) -> fx.Node | None:
 
 def _without_repeats(given: dict[str, Any], key: fx.Node, value: fx.Node) -> dict[str, Any]:
     """The arguments that change, if attention can read each group's keys and values once."""
-    query, keys, values = value_of(given["query"]), value_of(key), value_of(value)
-    mask, causal = given.get("attn_mask") and value_of(given["attn_mask"]), bool(given.get("is_causal"))
-    if not _same(keys.shape[1], values.shape[1]) or free_unbacked_symbols([query, keys, values]):
+    query, mask = value_of(given["query"]), given.get("attn_mask") and value_of(given["attn_mask"])
+    if not _same(value_of(key).shape[1], value_of(value).shape[1]):
         return {}
-    grouped = _stand_in(query), _stand_in(keys)[:, :, 0], _stand_in(values)[:, :, 0]
-    bias = None if mask is None else _stand_in(mask, query.dtype)
-    if torch._fused_sdp_choice(*grouped, bias, 0.0, causal, enable_gqa=True) != SDPBackend.MATH.value:
-        return {"key": key, "value": value, "enable_gqa": True}
+    if _kernel(given | (grouped := {"key": key, "value": value, "enable_gqa": True})) != SDPBackend.MATH.value:
+        return grouped
     one_mask = mask is None or mask.dim() < 3 or _same(mask.shape[-3], 1)
-    if one_mask and _same(query.shape[2], 1) and not causal:
-        return {"key": key, "value": value, "enable_gqa": False}
-    return {}
+    return (
+        grouped | {"enable_gqa": False} if one_mask and _same(query.shape[2], 1) and not given.get("is_causal") else {}
+    )
+
+
+def _kernel(given: dict[str, Any]) -> int:
+    """The one that PyTorch chooses for a call."""
+    query, key, value = (_stand_in(value_of(given[name])) for name in _ARGUMENTS[:3])
+    key, value = (x[:, :, 0] if x.dim() == 5 else x for x in (key, value))
+    mask = _stand_in(value_of(given["attn_mask"]), query.dtype) if given.get("attn_mask") else None
+    causal, grouped = (bool(given.get(name)) for name in ("is_causal", "enable_gqa"))
+    return torch._fused_sdp_choice(query, key, value, mask, 0.0, causal, enable_gqa=grouped)
 
 
 def _stand_in(fake: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -90,10 +100,12 @@ def _stand_in(fake: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return row.expand(shape)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+def _attend(
+    unseen: float, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
+) -> Tensor:
     """Keys and values of groups have a fifth axis. Without `enable_gqa`, a group's heads then stand for its tokens."""
     if attn_mask is not None and attn_mask.dtype is torch.bool:  # PyTorch would do this again in every layer
-        attn_mask = torch.where(attn_mask, query.new_zeros(()), -math.inf)
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), unseen)
     if key.dim() == 5:
         key, value = key.squeeze(2), value.squeeze(2)
         if not options["enable_gqa"]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fp8ir
@@ -131,6 +132,13 @@ def test_gradients_have_gradients():
     weight = nn.Parameter(torch.randn(3, dtype=torch.float64))
     x = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(fp8ir.compile(lambda x: (x * weight).sin() * x), x)
+
+
+def test_forward_mode_and_function_transforms_see_the_function():
+    fast, x = fp8ir.compile(lambda x: x * x), torch.full((2, 2), 3.0)
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(fast(forward_ad.make_dual(x, torch.ones(2, 2)))).tangent.eq(6).all()
+    assert torch.func.grad(lambda x: fast(x).sum())(x).eq(6).all()
 
 
 def test_the_backward_pass_repeats_autocast(device):

@@ -119,3 +119,14 @@ def test_a_write_to_a_tensor_that_needs_gradients_keeps_them():
     x = torch.ones(2, 2, requires_grad=True)
     fp8ir.compile(lambda h: h.mul_(3))(x + 0).sum().backward()
     assert torch.equal(x.grad, torch.full((2, 2), 3.0))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numpy", "emulator"])
+def test_a_scatter_into_an_argument_copies_nothing(backend):
+    def fn(cache, index, row):
+        return cache.index_copy_(0, index, row + 1).sum(0)
+
+    fast, inputs = fp8ir.compile(fn, backend), (torch.zeros(4, 2), torch.tensor([2]), torch.ones(1, 2))
+    assert fp8ir.check(fast, *inputs).results and not inputs[0].any()
+    assert fast(*inputs).tolist() == [2, 2] and inputs[0][:, 0].tolist() == [0, 0, 2, 0]
+    assert "aten.index_copy_." in str(fast.plan(*inputs).graph)

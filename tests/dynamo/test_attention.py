@@ -86,3 +86,14 @@ def test_a_constant_mask_that_a_flag_can_say_is_dropped(backend, device, name):
     assert_close(torch.compile(fn, backend=backend)(*inputs), fn(*inputs), atol=2**-6, rtol=2**-6)
     assert len(attention_of(backend).inputs) == 3 + is_kept
     assert is_kept or attention_of(backend).inputs[1].shape[1] == GROUPS
+
+
+@pytest.mark.parametrize("tokens", [1, KEYS])
+def test_a_row_that_sees_nothing_stays_finite_in_16_bits(backend, device, tokens):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
+
+    mask = torch.ones(BATCH, 1, tokens, KEYS, dtype=torch.bool, device=device)
+    mask[0, :, 0] = False
+    inputs = *operands(device, tokens, torch.bfloat16), mask
+    assert_close(torch.compile(fn, backend=backend)(*inputs), fn(*inputs), atol=2**-6, rtol=2**-6)

@@ -192,3 +192,8 @@ def test_autocast_is_honoured(backend, device):
     layer, x = torch.nn.Linear(16, 16, device=device), torch.randn(4, 16, device=device)
     with torch.autocast(device, torch.bfloat16), torch.no_grad():
         assert_close(torch.compile(layer, backend=backend)(x), layer(x))
+
+
+def test_a_compiled_function_may_be_called_inside(backend):
+    inner = fp8ir.compile(lambda x: x * 2)
+    assert torch.compile(lambda x: inner(x + 1) - 1, backend=backend)(torch.ones(2, 2)).eq(3).all()
