@@ -90,7 +90,10 @@ def _kernel(given: dict[str, Any]) -> int:
     key, value = (x[:, :, 0] if x.dim() == 5 else x for x in (key, value))
     mask = _stand_in(value_of(given["attn_mask"]), query.dtype) if given.get("attn_mask") else None
     causal, grouped = (bool(given.get(name)) for name in ("is_causal", "enable_gqa"))
-    return torch._fused_sdp_choice(query, key, value, mask, 0.0, causal, enable_gqa=grouped)
+    try:
+        return torch._fused_sdp_choice(query, key, value, mask, 0.0, causal, enable_gqa=grouped)
+    except RuntimeError:  # the user allows only fused kernels, and none fits
+        return int(SDPBackend.MATH.value)
 
 
 def _stand_in(fake: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -174,6 +174,8 @@ class Recorder(TorchDispatchMode):
             raise Fp8irError(f"{op.overloadpacket.__name__}: {where}. Move them to one device.", user_location())
 
     def _literal(self, tensor: torch.Tensor) -> Any:
+        if not tensor.numel():
+            return self.record(aten.zeros.default, ([*tensor.shape],), {"dtype": tensor.dtype, "device": tensor.device})
         if tensor.dim() or tensor.is_meta:
             return self.add_input(tensor, is_literal=True)
         with fake_tensor.unset_fake_temporarily():

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import fp8ir
 from fp8ir import ops
 from fp8ir.dynamo import Backend
+from tests.dynamo.harness import cases
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -56,7 +57,7 @@ def gradients(fn, x, weight):
     return result, torch.autograd.grad(result, (x, weight), gradient, allow_unused=True), torch.rand(1, device=x.device)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(("name", "device"), cases(FUNCTIONS, on_gpu=["dropout", "attention"]))
 def test_gradients_are_eagers_at_any_size(name, device):
     weight = nn.Parameter(torch.randn(16, device=device))
 
@@ -74,8 +75,8 @@ def test_gradients_are_eagers_at_any_size(name, device):
     assert sum(calls) == 2  # only the references ran on real tensors
 
 
-def test_a_module_trains_and_has_one_forward_plan(device):
-    layer, x = nn.Linear(8, 8, device=device), torch.randn(4, 8, device=device)
+def test_a_module_trains_and_has_one_forward_plan():
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
     fast = fp8ir.compile(layer, strict=True)
     (fast(x) + layer(x)).sum().backward()
     assert_close(layer.weight.grad, 2 * x.sum(0).expand(8, 8))
@@ -141,11 +142,11 @@ def test_forward_mode_and_function_transforms_see_the_function():
     assert torch.func.grad(lambda x: fast(x).sum())(x).eq(6).all()
 
 
-def test_the_backward_pass_repeats_autocast(device):
-    layer, x = nn.Linear(16, 16, device=device), torch.randn(4, 16, device=device, requires_grad=True)
+def test_the_backward_pass_repeats_autocast():
+    layer, x = nn.Linear(16, 16), torch.randn(4, 16, requires_grad=True)
     found = []
     for fn in layer, fp8ir.compile(layer):
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):
             result = fn(x)
         found.append(torch.autograd.grad(result.float().sum(), (x, layer.weight)))
     assert_close(*found)
@@ -164,10 +165,10 @@ def test_a_graph_has_no_gradients_and_says_so():
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
-def test_a_training_layer_runs_its_gradients_in_fp8(recipe, device):
-    layer = nn.Sequential(nn.Linear(128, 256, device=device))
+def test_a_training_layer_runs_its_gradients_in_fp8(recipe):
+    layer = nn.Sequential(nn.Linear(128, 256))
     fp8ir.quantize_model(layer, recipe, training=True, head=True, progress=False)
-    fast, x = fp8ir.compile(layer, strict=True), torch.randn(128, 128, device=device, requires_grad=True)
+    fast, x = fp8ir.compile(layer, strict=True), torch.randn(128, 128, requires_grad=True)
     assert_close(gradients(fast, x, layer[0].weight), gradients(layer, x, layer[0].weight), atol=2e-2, rtol=2e-3)
     assert str(fast.backward_plans[0].graph).count("= matmul") == 2
 

@@ -1,4 +1,11 @@
+import pytest
+
 from fp8ir.ir import Fusion, Matmul, Opaque
+
+
+def cases(names, on_gpu):
+    """Each name with the CPU, and a few with the GPU, where every test builds its own kernels."""
+    return [(name, "cpu") for name in names] + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in on_gpu]
 
 
 def nodes_of(graph):

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from fp8ir.ir import Opaque
+from tests.dynamo.harness import cases
 
 BATCH, GROUPS, REPEATS, KEYS, WIDTH = 2, 2, 3, 8, 16
 
@@ -47,13 +48,13 @@ def test_one_token_reads_each_group_of_keys_once(backend, device, spread, mask_h
     assert attention_of(backend).inputs[1].shape[1] == key_heads
 
 
-def test_keys_that_change_after_their_copy_are_not_read_again(backend, device):
+def test_keys_that_change_after_their_copy_are_not_read_again(backend):
     def fn(q, k, v):
         keys, values = repeated(k), repeated(v)
         k.zero_()
         return F.scaled_dot_product_attention(q, keys, values)
 
-    q, k, v = operands(device, 1)
+    q, k, v = operands("cpu", 1)
     assert_close(torch.compile(fn, backend=backend)(q, k.clone(), v), fn(q, k, v))
 
 
@@ -74,7 +75,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(("name", "device"), cases(MASKS, on_gpu=["causal", "window"]))
 def test_a_constant_mask_that_a_flag_can_say_is_dropped(backend, device, name):
     make, is_kept = MASKS[name]
 

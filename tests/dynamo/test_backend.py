@@ -70,18 +70,18 @@ class Shifted(torch.nn.Module):
         return x + self.by
 
 
-def test_a_modules_float_is_a_constant_until_it_changes(backend, device):
-    module, x = Shifted(), torch.zeros(4, 8, device=device)
+def test_a_modules_float_is_a_constant_until_it_changes(backend):
+    module, x = Shifted(), torch.zeros(4, 8)
     fast = torch.compile(module, backend=backend, dynamic=True)
     for module.by in 0.25, 1.5:
         assert fast(x).eq(module.by).all()
     assert [len(graph.params) for graph in backend.traces] == [1, 1]
 
 
-def test_a_slice_of_changing_pitch_needs_no_new_trace(backend, device):
+def test_a_slice_of_changing_pitch_needs_no_new_trace(backend):
     fast = torch.compile(lambda x: x * 2, backend=backend, dynamic=True)
     for width in range(10, 16):
-        x = torch.randn(3, width, device=device)[:, 2:6]
+        x = torch.randn(3, width)[:, 2:6]
         assert_close(fast(x), x * 2)
     assert len(backend.traces) == 1
 
@@ -99,33 +99,33 @@ def write_before_complex_numbers(cache, position, x):
 
 
 @pytest.mark.parametrize("fn", [write_to_cache, write_before_complex_numbers])
-def test_a_cache_is_written_without_a_copy(backend, device, fn):
-    ours, theirs = ([torch.zeros(8, 4, device=device), torch.tensor([2], device=device)] for _ in range(2))
+def test_a_cache_is_written_without_a_copy(backend, fn):
+    ours, theirs = ([torch.zeros(8, 4), torch.tensor([2])] for _ in range(2))
     fast = torch.compile(fn, backend=backend, fullgraph=True)
-    for x in torch.randn(3, 1, 4, device=device):
+    for x in torch.randn(3, 1, 4):
         assert_close(fast(*ours, x), fn(*theirs, x))
         assert_close(ours, theirs)
     assert in_pytorch(backend) in (["index_copy_"], ["index_put_"])
 
 
-def test_a_cache_that_is_read_before_the_write_keeps_its_old_values(backend, device):
+def test_a_cache_that_is_read_before_the_write_keeps_its_old_values(backend):
     def fn(cache, position, x):
         old = cache.clone()
         cache.index_copy_(0, position, x)
         return (cache - old).cumsum(0)
 
-    cache, position, x = torch.ones(4, 2, device=device), torch.tensor([1], device=device), torch.zeros(1, 2).to(device)
+    cache, position, x = torch.ones(4, 2), torch.tensor([1]), torch.zeros(1, 2)
     assert_close(torch.compile(fn, backend=backend)(cache, position, x), fn(torch.ones_like(cache), position, x))
     assert cache.sum() == 6
 
 
-def test_results_share_memory_as_in_eager(backend, device):
+def test_results_share_memory_as_in_eager(backend):
     def fn(x):
         x.mul_(2)
         y = x + 1
         return x[1:], y, y.t()
 
-    x = torch.ones(3, 3, device=device)
+    x = torch.ones(3, 3)
     part, y, turned = torch.compile(fn, backend=backend)(x)
     part.zero_()
     y[0, 1] = 7
@@ -168,11 +168,11 @@ BEYOND_THE_IR = {
 
 
 @pytest.mark.parametrize("name", BEYOND_THE_IR)
-def test_the_work_around_an_op_that_no_graph_holds_is_compiled(backend, device, name):
+def test_the_work_around_an_op_that_no_graph_holds_is_compiled(backend, name):
     fn = BEYOND_THE_IR[name]
     fast = torch.compile(fn, backend=backend, fullgraph=True)
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
-        for x in torch.randn(2, 4, 8, device=device):
+        for x in torch.randn(2, 4, 8):
             assert_close(fast(x), fn(x))
     assert backend.plans
 
@@ -188,12 +188,21 @@ def test_random_numbers_are_eagers(backend, device):
     assert_close(*results)
 
 
-def test_autocast_is_honoured(backend, device):
-    layer, x = torch.nn.Linear(16, 16, device=device), torch.randn(4, 16, device=device)
-    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+def test_autocast_is_honoured(backend):
+    layer, x = torch.nn.Linear(16, 16), torch.randn(4, 16)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         assert_close(torch.compile(layer, backend=backend)(x), layer(x))
 
 
 def test_a_compiled_function_may_be_called_inside(backend):
     inner = fp8ir.compile(lambda x: x * 2)
     assert torch.compile(lambda x: inner(x + 1) - 1, backend=backend)(torch.ones(2, 2)).eq(3).all()
+
+
+def test_an_empty_cache_is_no_input(backend, device):
+    def fn(x):
+        return torch.cat([torch.tensor([], device=x.device), x], -2)
+
+    x = torch.randn(2, 3, 4, device=device)
+    assert_close(torch.compile(fn, backend=backend)(x), x)
+    assert len(backend.traces[0].params) == 1

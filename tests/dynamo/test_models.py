@@ -5,7 +5,7 @@ import torch
 
 import fp8ir
 from fp8ir.measure.accuracy import worst_snr
-from tests.dynamo.harness import fp8_matmuls, in_pytorch, nodes_of
+from tests.dynamo.harness import cases, fp8_matmuls, in_pytorch, nodes_of
 from tests.models import tiny
 
 LEAST_SNR = 40
@@ -22,7 +22,7 @@ def tokens(device, *shape):
     return torch.randint(3, tiny.VOCABULARY, shape, device=device)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "qwen3_moe"])
+@pytest.mark.parametrize(("name", "device"), cases(["gpt2", "t5", "bert", "qwen3_moe"], on_gpu=["qwen3_moe"]))
 @torch.no_grad()
 def test_a_converted_model_compiles_whole(backend, device, name):
     model = fp8ir.quantize_model(tiny.model(name, use_cache=False).to(device), progress=False)
@@ -32,8 +32,9 @@ def test_a_converted_model_compiles_whole(backend, device, name):
     assert any(map(fp8_matmuls, backend.plans))
 
 
-@pytest.mark.parametrize(("cache", "mode"), [("dynamic", "default"), ("static", "reduce-overhead")])
-def test_generate_gives_the_same_tokens(backend, device, cache, mode):
+@pytest.mark.parametrize(("cache", "device"), cases(["dynamic", "static"], on_gpu=["static"]))
+def test_generate_gives_the_same_tokens(backend, device, cache):
+    mode = "reduce-overhead" if cache == "static" else "default"
     model, prompt = fp8ir.quantize_model(llama(device), progress=False), tokens(device, 2, 5)
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
     want = model.generate(prompt, **options)
@@ -51,7 +52,7 @@ def test_an_input_of_several_layers_is_quantized_once(backend):
     assert (len(fp8_matmuls(plan)), len(quantized)) == (7, 4)
 
 
-@pytest.mark.parametrize("granularity", ["PerTensor", "PerRow"])
+@pytest.mark.parametrize(("granularity", "device"), cases(["PerTensor", "PerRow"], on_gpu=["PerRow"]))
 @torch.no_grad()
 def test_a_model_quantized_by_torchao_compiles_unchanged(backend, device, granularity, monkeypatch):
     ao = pytest.importorskip("torchao.quantization")
@@ -65,7 +66,7 @@ def test_a_model_quantized_by_torchao_compiles_unchanged(backend, device, granul
     assert {len(matmul.block_a) for plan in backend.plans for matmul in fp8_matmuls(plan)} == {2}
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize(("recipe", "device"), cases(["rowwise", "tensorwise"], on_gpu=["tensorwise"]))
 def test_the_backward_graph_of_a_training_model_is_compiled(backend, device, recipe):
     """One last bit can move a code, and later layers then round independently. Mostly none moves on the CPU."""
     model = fp8ir.quantize_model(llama(device).train(), recipe, training=True, progress=False)
