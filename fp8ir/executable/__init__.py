@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fp8ir import backends
 from fp8ir.backends import cuda
-from fp8ir.executable.in_place import update_in_place
 from fp8ir.executable.weights import split, weight_positions
 from fp8ir.ir import Expr, Graph, SizeRanges, Target, specialize
 from fp8ir.ir.printer import format_graph
 from fp8ir.ir.size import evaluate
 from fp8ir.passes import run_passes
+from fp8ir.passes.scatters import update_in_place
 
 if TYPE_CHECKING:
     import torch

@@ -1,6 +1,6 @@
 """The graph IR. It imports nothing else of fp8ir, and neither torch nor numba."""
 
-from fp8ir.ir.composites import Bias, Composite, Norm, NormKind, Quantize, Scale, spread
+from fp8ir.ir.composites import Bias, Composite, Norm, NormKind, Quantize, Scale, Scatter, spread
 from fp8ir.ir.dtype import DType
 from fp8ir.ir.errors import Fp8irError, Location, located
 from fp8ir.ir.graph import Fusion, Graph, Opaque, Operand, Param, Result, Skeleton, TorchValue, results_of, walk
@@ -33,7 +33,7 @@ __all__ = [
     "ALL", "OPS", "POINTWISE", "Accumulate", "Bias", "Bitcast", "Block", "Broadcast", "Cast", "Composite", "Concat",
     "Constant", "DType", "Expand", "Expr", "Fp8irError", "Fusion", "Gather", "Graph", "Iota", "Layout", "Location",
     "Map", "Matmul", "Node", "Norm", "NormKind", "Opaque", "Operand", "Overflow", "Param", "Quantize", "Reduce",
-    "Reduction", "Relayout", "Reshape", "Result", "Rule", "Scale", "Shape", "Size", "SizeRanges", "Skeleton", "Slice",
-    "Target", "TensorType", "TorchValue", "Transpose", "View", "apply", "cast", "located", "reshape", "results_of",
-    "rewrite", "specialize", "spread", "storage", "symbol", "transposed", "walk", "with_nodes",
+    "Reduction", "Relayout", "Reshape", "Result", "Rule", "Scale", "Scatter", "Shape", "Size", "SizeRanges", "Skeleton",
+    "Slice", "Target", "TensorType", "TorchValue", "Transpose", "View", "apply", "cast", "located", "reshape",
+    "results_of", "rewrite", "specialize", "spread", "storage", "symbol", "transposed", "walk", "with_nodes",
 ]  # fmt: skip

@@ -8,8 +8,9 @@ from functools import cached_property
 from fp8ir.ir.dtype import DType
 from fp8ir.ir.errors import located
 from fp8ir.ir.node import Node, op
-from fp8ir.ir.ops import Cast, Expand, Overflow, Reduce, Reduction, apply, cast, check_scale
+from fp8ir.ir.ops import Cast, Expand, Gather, Iota, Overflow, Reduce, Reduction, apply, cast, check_scale
 from fp8ir.ir.types import ALL, Block, Shape, TensorType
+from fp8ir.ir.views import Relayout, Transpose, reshape
 
 
 class Composite(Node):
@@ -118,3 +119,27 @@ class Quantize(Composite):
         amax = apply("max", Reduce(apply("abs", x), Reduction.MAX, self.block), self.floor)
         scale = apply("mul", amax, 1 / largest) if self.reciprocal else apply("div", amax, largest)
         return Cast(apply("div", x, spread(scale, self.block, x.shape)), self.to, Overflow.SATURATE), scale
+
+
+@op("scatter")
+class Scatter(Composite):
+    """x, with its rows along an axis replaced at these indices, which are distinct and inside the axis."""
+
+    x: Node
+    index: Node
+    rows: Node
+    axis: int
+
+    def expand(self) -> tuple[Node]:
+        x, index, rows, axis = self.x, self.index, self.rows, self.axis
+        if not 0 <= axis < x.type.rank or index.type.rank != 1 or index.dtype.is_float or x.type.order is None:
+            self.fail(f"it takes a dense tensor that has an axis {axis}, and a vector of integers.")
+        if (rows.dtype, rows.shape) != (x.dtype, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])):
+            self.fail(f"{rows.type.brief} is not one row of {x.type.brief} for each of {index.type.brief}.")
+        matches = apply("eq", reshape(Iota(x.shape[axis]), (x.shape[axis], 1)), index)
+        picks = Reduce(apply("where", matches, Iota(index.shape[0]), -1), Reduction.MAX, (1, ALL))
+        others = [other for other in range(x.type.rank) if other != axis]
+        picked = Gather(Transpose(rows, (axis, *others)), reshape(picks, (x.shape[axis],)))
+        picked_rows = Transpose(picked, (*range(1, axis + 1), 0, *range(axis + 1, x.type.rank)))
+        replaced = apply("ge", reshape(picks, tuple(1 if a in others else n for a, n in enumerate(x.shape))), 0)
+        return (Relayout(apply("where", replaced, picked_rows, x, to=x.dtype), x.type.strides),)

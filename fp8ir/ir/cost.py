@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from fp8ir.ir.composites import Scatter
 from fp8ir.ir.graph import Fusion, Graph, Opaque
 from fp8ir.ir.node import Node
 from fp8ir.ir.ops import Gather, Matmul
@@ -29,12 +30,12 @@ def cost_of(steps: Iterable[Fusion | Opaque], sizes: Mapping[str, int]) -> Cost:
     """Each step reads its inputs once and writes its results once. An opaque op's FLOPs are unknown."""
     moved = flops = 0
     for step in steps:
-        moved += sum(_bytes(result, sizes) for result in step.types)
         if isinstance(step, Fusion):
+            moved += sum(_bytes((x.rows if isinstance(x, Scatter) else x).type, sizes) for x in step.body.results)
             moved += sum(_bytes_read(param, step.body, sizes) for param in step.body.params)
             flops += flops_of(step.body, sizes)
         else:
-            moved += sum(_bytes(x.type, sizes) for x in step.inputs)
+            moved += sum(_bytes(tensor, sizes) for tensor in (*step.types, *(x.type for x in step.inputs)))
     return Cost(moved, flops)
 
 
@@ -57,6 +58,8 @@ def _bytes(tensor: TensorType, sizes: Mapping[str, int]) -> int:
 
 def _bytes_read(param: Node, body: Graph, sizes: Mapping[str, int]) -> int:
     whole, users = _bytes(param.type, sizes), body.users[param]
+    if users and all(isinstance(user, Scatter) and user.x is param for user in users):
+        return 0
     if param not in body.results and all(isinstance(user, Slice | Gather) and user.x is param for user in users):
         return min(whole, sum(_bytes(user.type, sizes) for user in users))
     return whole

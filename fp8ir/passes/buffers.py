@@ -15,6 +15,7 @@ from fp8ir.ir import (
     Relayout,
     Reshape,
     Result,
+    Scatter,
     Skeleton,
     Target,
     View,
@@ -92,7 +93,7 @@ def _updates_in_place(graph: Graph) -> dict[Node, dict[int, Param]]:
 def _reads_only_its_own_element(kernel: Fusion, param: Param, result: int) -> bool:
     """Whether each element of the argument is read by no thread but the one that then overwrites it."""
     reading = {inner for x, inner in zip(kernel.inputs, kernel.body.params, strict=True) if storage(x)[0] is param}
-    if not reading:
+    if not reading or isinstance(kernel.body.results[result], Scatter):  # that is made of a parameter's only use
         return True
     elementwise: set[Node] = set(reading)
     for node in kernel.body.nodes:

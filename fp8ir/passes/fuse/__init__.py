@@ -12,6 +12,7 @@ from fp8ir.passes.fuse.outline import outline
 from fp8ir.passes.fuse.regions import partition
 from fp8ir.passes.fuse.schedule import fuse_prologue, share_left_operands
 from fp8ir.passes.layouts import legalize_dequantizing, skip_empty_operands
+from fp8ir.passes.scatters import generate_scatters
 
 LONGEST_ROW, LONGEST_COLUMN = 1 << 18, 512
 """Elements that one cluster, or one block, reduces alone."""
@@ -23,7 +24,7 @@ ENOUGH_COLUMNS = 512
 def fuse(graph: Graph, target: Target) -> Graph:
     rules: list[Rule] = [expand_composite, skip_empty_operands, leave_long_concat, partial(split_reduction, target)]
     graph = rewrite(graph, [*rules, partial(legalize_dequantizing, target, {})])
-    graph = lift_library_scales(graph, target)
+    graph = generate_scatters(lift_library_scales(graph, target))
     parts = partition(graph, target)
     share_left_operands(parts, target)
     for region in parts.regions:

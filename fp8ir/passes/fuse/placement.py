@@ -20,6 +20,7 @@ from fp8ir.ir import (
     Param,
     Reduce,
     Result,
+    Scatter,
     Size,
     Target,
     View,
@@ -58,6 +59,8 @@ def memory_operands(node: Node, target: Target) -> list[Node]:
         scales = (node.scale_a, node.block_a[-1:]), (node.scale_b, node.block_b[-2:-1])
         along_k = [_before_casts(scale) for scale, step in scales if scale and step != (ALL,)]
         return [storage(node.a)[0], storage(node.b)[0], *along_k]
+    if isinstance(node, Scatter):  # so that the counter behind an index is read early, and can be updated in place
+        return [storage(node.index)[0]]
     if isinstance(node, Matmul) and (weight := dequantized(node, target)):
         return [storage(node.a)[0], *(x for step in weight.steps for x in step.operands if x not in weight.steps)]
     return [storage(operand)[0] for operand in node.operands] if isinstance(node, Matmul) or is_boundary(node) else []
@@ -105,6 +108,8 @@ class Placement:
         wave = max([ready + 1, *(self.places[x].wave + self.places[x].stored for x in inputs)])
         if node.type.numel == 0:
             return Place(wave)
+        if isinstance(node, Scatter):  # only a pointwise kernel can store one
+            return Place(max([wave, *(self.places[x].wave + 1 for x in inputs if self.places[x].space)]), stored=True)
         tied = {x: space for x in inputs if self.places[x].wave == wave and (space := self.places[x].space)}
         space, refused = self._join(node, tied) if tied else (None, "")
         wave += bool(refused)

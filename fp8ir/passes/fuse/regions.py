@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from fp8ir.ir import Graph, Matmul, Node, Size, Target, View, storage
+from fp8ir.ir import Graph, Matmul, Node, Scatter, Size, Target, View, storage
 from fp8ir.passes.fuse.placement import Placement, is_boundary
 from fp8ir.passes.fuse.spaces import Product, Rows, Space
 
@@ -99,7 +99,7 @@ class Partition:
     def _region_for(self, node: Node) -> Region:
         """Nodes of one wave and one space share a kernel. Pointwise work joins any space of its size."""
         wave, space = self.places[node][:2]
-        space = space or self._reducing.get((wave, node.type.numel))
+        space = space or (None if isinstance(node, Scatter) else self._reducing.get((wave, node.type.numel)))
         key = wave, space or node.type.numel
         if key not in self._open or (not isinstance(space, Product) and len(self._open[key].results) >= MOST_RESULTS):
             self._open[key] = Region(wave, space)

@@ -29,7 +29,7 @@ def planned(graph, sizes):
 
 
 def kernels(fn, *inputs):
-    graph = fp8ir.trace(fn, *inputs, strict=True)
+    graph = fp8ir.trace(fn, *inputs)
     pairs = (pair for p, x in zip(graph.params, inputs, strict=True) for pair in zip(p.shape, x.shape, strict=True))
     return planned(graph, {str(size): value for size, value in pairs if isinstance(size, Expr)})[0]
 
@@ -55,6 +55,7 @@ FAMILIES = {
     "in clusters": (quantize, meta(BF16, 4, 200_000)),
     "reducing down columns": (lambda x: quantize(x, 0), meta(BF16, 256, 4096)),
     "transposing": (lambda x: x.to(E4M3).t().contiguous(), meta(BF16, 4096, 4096)),
+    "pointwise: ": (lambda x, i: x.index_copy_(0, i, i * 0.5), meta(F32, 64), meta(torch.int64, 2)),
     "2 segments": (lambda a, b: (a.float(), b.float()), meta(E4M3, 64, 512), meta(E4M3, 16, 96)),
     "gemm, promoted, gated": mlp(blocks.swiglu, 8192),
     "gemm, fast": scaled(8192, (8192, 1), (1, 4096), use_fast_accum=True),

@@ -9,8 +9,8 @@ from fp8ir.backends.cuda.config import Layout, RowsConfig
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.patch import LANES, PatchEmitter, contiguous_along, elements_held
 from fp8ir.backends.cuda.lowering.region import Region, dispatch
-from fp8ir.ir import Concat, Node, Size, symbol
-from fp8ir.ir.indexing import flatten, reached, unflatten
+from fp8ir.ir import Concat, Node, Scatter, Size, symbol
+from fp8ir.ir.indexing import address, flatten, reached, unflatten
 from fp8ir.ir.size import ceil_div, common_factor, product, running_totals
 
 THREADS, MOST_RUNS, DOWN = 256, 4, 8
@@ -27,9 +27,10 @@ def lower_pointwise(region: Region) -> Kernel:
     """Results of one size share their threads, and so their loads."""
     by_size: dict[Size, list[tuple[Node, str]]] = {}
     for node, name in region.outputs:
-        by_size.setdefault(node.type.numel, []).append((node, name))
+        if not isinstance(node, Scatter):
+            by_size.setdefault(node.type.numel, []).append((node, name))
     held = elements_held(region, *by_size) if len(by_size) == 1 else 2 * LANES  # many sizes would make many plans
-    segments = []
+    segments = [_scattering(region, node, name) for node, name in region.outputs if isinstance(node, Scatter)]
     for count, outputs in by_size.items():
         if tiled := _tiled(region, outputs):
             segments.append(tiled)
@@ -56,13 +57,37 @@ def _cuts(outputs: Outputs, count: Size) -> list[Size]:
 
 
 def _flat(region: Region, outputs: Outputs, start: Size, count: Size, held: int) -> Segment:
-    lanes = math.gcd(LANES, common_factor(count))
-    layout = Layout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS))
-    emitter = PatchEmitter(region, layout, 1, count)
+    emitter = _flat_emitter(region, count, held)
     for node, name in outputs:
         emitter.store(node, _in_storage_order(node, start + emitter.frame.position), name, emitter.frame.masks)
-    first = f"row, column = 0, own * {layout.block_columns} + thread * {lanes}"
-    return Segment(ceil_div(count, layout.block_columns), [first, *emitter.waiting_lines(prefetch=held == LANES)])
+    return _flat_segment(emitter, prefetch=held == LANES)
+
+
+def _scattering(region: Region, scatter: Scatter, name: str) -> Segment:
+    """Its threads cover only the new rows, because the others are there already."""
+    if scatter.x not in region.overwritten:
+        scatter.fail("a kernel can store it only into the argument that it updates.")
+    rows, length = scatter.rows, scatter.shape[scatter.axis]
+    emitter = _flat_emitter(region, rows.type.numel, LANES)
+    index = unflatten(emitter.frame.position, rows.shape)
+    place = emitter.define(f'convert({emitter.value(scatter.index, index[scatter.axis])}, "i64")')
+    emitter.emit(f'require(({place} >= 0) & ({place} < {length}), "index_copy_(): index out of bounds")')
+    index[scatter.axis] = symbol(place, length)
+    start, run = emitter.access(scatter.type, address(scatter.type, flatten(index, scatter.shape)))
+    emitter.write(f"{name} + ({start})", rows, emitter.frame.position, run, emitter.frame.masks)
+    return _flat_segment(emitter, prefetch=True)
+
+
+def _flat_emitter(region: Region, count: Size, held: int) -> PatchEmitter:
+    lanes = math.gcd(LANES, common_factor(count))
+    return PatchEmitter(region, Layout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS)), 1, count)
+
+
+def _flat_segment(emitter: PatchEmitter, *, prefetch: bool) -> Segment:
+    layout = emitter.layout
+    first = f"row, column = 0, own * {layout.block_columns} + thread * {layout.lanes}"
+    blocks = ceil_div(emitter.frame.columns.extent, layout.block_columns)
+    return Segment(blocks, [first, *emitter.waiting_lines(prefetch=prefetch)])
 
 
 def _in_storage_order(node: Node, count: Size) -> Size:

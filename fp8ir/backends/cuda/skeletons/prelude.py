@@ -16,6 +16,7 @@ from fp8ir.backends.cuda.device.arithmetic import (
     spread,
     where,
 )
+from fp8ir.backends.cuda.device.assertions import require
 from fp8ir.backends.cuda.device.formats import convert, reinterpret
 from fp8ir.backends.cuda.device.memory import finish_copies, load, own_places, prefetch, shared, start_copies, store
 from fp8ir.backends.cuda.device.pipeline import wait
@@ -40,6 +41,6 @@ __all__ = [
     "convert", "device", "div", "divide",
     "few_rows", "finish_copies", "fold", "from_box", "from_operand", "gemm", "indices",
     "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch", "quotient",
-    "reinterpret", "row_of", "rows", "shared", "shift", "spread", "start_copies", "store", "to_box", "wait",
+    "reinterpret", "require", "row_of", "rows", "shared", "shift", "spread", "start_copies", "store", "to_box", "wait",
     "wait_for_previous_kernel", "where",
 ]  # fmt: skip
