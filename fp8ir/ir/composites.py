@@ -142,4 +142,4 @@ class Scatter(Composite):
         picked = Gather(Transpose(rows, (axis, *others)), reshape(picks, (x.shape[axis],)))
         picked_rows = Transpose(picked, (*range(1, axis + 1), 0, *range(axis + 1, x.type.rank)))
         replaced = apply("ge", reshape(picks, tuple(1 if a in others else n for a, n in enumerate(x.shape))), 0)
-        return (Relayout(apply("where", replaced, picked_rows, x, to=x.dtype), x.type.strides),)
+        return (Relayout(cast(apply("where", replaced, picked_rows, x), x.dtype), x.type.strides),)

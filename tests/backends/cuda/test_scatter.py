@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp8ir
-from tests.backends.cuda.blocks import BF16, assert_equal, randn
+from tests.backends.cuda.blocks import BF16, E4M3, assert_equal, randn
 
 
 def append(axis):
@@ -46,6 +46,14 @@ def test_rows_that_a_reduction_makes_and_a_reader_of_the_new_cache(backend):
     given = [x.to("cuda" if backend == "cuda" else "cpu", copy=True) for x in inputs]
     assert_equal(fp8ir.compile(fn, backend=backend, dynamic=False)(*given), fn(*inputs))
     assert_equal(given[0], inputs[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.uint8, E4M3, torch.float8_e8m0fnu, torch.float64])
+def test_a_cache_of_any_dtype(dtype):
+    cache, rows = torch.ones(4, 8).to(dtype), randn(2, 8).abs().round().to(dtype)
+    want = torch.stack([cache[0], rows[1], cache[2], rows[0]])
+    fp8ir.compile(torch.Tensor.index_copy_, backend="emulator", dynamic=False)(cache, 0, torch.tensor([3, 1]), rows)
+    assert_equal(cache, want)
 
 
 @pytest.mark.gpu
