@@ -9,7 +9,7 @@ from fp8ir.ir.graph import Graph, Param, walk
 from fp8ir.ir.node import Node
 from fp8ir.ir.size import Expr, Size, substitute
 from fp8ir.ir.types import TensorType
-from fp8ir.ir.views import Relayout, storage
+from fp8ir.ir.views import Relayout, overlaps, storage
 
 Rule: TypeAlias = Callable[[Node], Node | None]
 """Gives a node of equal dtype, shape and value, or None if it does not apply."""
@@ -51,7 +51,8 @@ def with_nodes(graph: Graph, new: Mapping[Node, Node]) -> Graph:
     for old in dict.fromkeys(graph.results):
         result, owner = new[old], storage(old)[0]
         shared = owners.setdefault(storage(result)[0], owner) is not owner
-        if shared or (result.type.strides != old.type.strides and old.type.order is not None):
+        repeats = overlaps(result.type) and not overlaps(old.type)  # the caller may write to it
+        if shared or repeats or (result.type.strides != old.type.strides and old.type.order is not None):
             dense = old.type if old.type.order is not None else TensorType.dense(old.dtype, old.shape)
             result = Relayout(result, dense.strides, location=old.location)
         results[old] = result
