@@ -141,8 +141,11 @@ class Program(NamedTuple):
     def expected(self, device):
         """The results, and then the arguments as the call leaves them."""
         evaluation = Evaluation(device)
-        for name, line in self.lines.items():
-            evaluation.add(name, line)
+        try:
+            for name, line in self.lines.items():
+                evaluation.add(name, line)
+        except RuntimeError as error:  # at another token count, a step's ideal may not fit its operands
+            raise Undecided from error
         return [evaluation.values[name] for name in (*self.results, *self.inputs)]
 
     def resized(self, old, new):

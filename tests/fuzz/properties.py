@@ -73,6 +73,13 @@ def _check_call(name, fast, program, expected, device):
     _assert_allowed(name, [*results, *arguments], expected)
     for number, (got, want) in enumerate(zip(results, expected, strict=False)):
         assert not want.value.is_contiguous() or got.is_contiguous(), f"{name}: result {number} is not row-major"
+        assert _repeats(want.value) or not _repeats(got), f"{name}: the elements of result {number} share memory"
+
+
+def _repeats(tensor):
+    return tensor.numel() and any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def _assert_allowed(name, tensors, expected):

@@ -55,7 +55,7 @@ def pointwise(p, x):
         "{0}.nan_to_num()", "{0}.nan_to_num(1, 2, -3)", "{0}.logical_not()", "~{0}", "F.relu6({0})", "F.hardtanh({0})",
         "F.leaky_relu({0}, 0.1)", f"torch.where({{0}} > 1, {{0}}, {low})", f"{{0}}.masked_fill({{0}} < 0, {low})",
         f"torch.full_like({{0}}, {low})", "{0} + torch.arange({0}.shape[-1], device={0}.device)",
-        "{0}.logical_xor({0} > 1)", "{0} >> 2", "{0} & 5",
+        "{0}.logical_xor({0} > 1)", "({0} * 1) >> 2", "{0} & 5",
     )  # fmt: skip
     is_extreme = any(word in code for word in ("relu(", "relu6", "clamp", "hardtanh", "sign"))
     return p.step(code, x, keeps_zero_signs=not is_extreme, reads_zero_signs="reciprocal" in code)
@@ -90,7 +90,9 @@ def cast_to_integer(p, x):
     """PyTorch leaves a float that is out of range to the processor."""
     to = p.pick(*INTEGERS)
     if p[x].is_floating_point():
-        x = p.step(f"{{0}}.nan_to_num().clamp({0 if to is torch.uint8 else -100}, 100)", p.number(x))
+        x = p.step(
+            f"{{0}}.nan_to_num().clamp({0 if to is torch.uint8 else -100}, 100)", p.number(x), keeps_zero_signs=False
+        )
     return p.step(f"{{0}}.to({to})", x)
 
 
