@@ -34,7 +34,7 @@ def compile(
 ) -> Any:
     """Compile a function, an nn.Module or a graph. Without one, give a decorator.
 
-    backend: cuda, torch, numpy, emulator, or auto, which is cuda on a Hopper GPU and else torch.
+    backend: cuda, torch, numpy, emulator, mlir, or auto: cuda on an NVIDIA GPU from Ampere on, and else torch.
     strict: whatever would have to run in PyTorch is an error.
     dynamic: False fixes every size, and a mapping gives each argument's symbolic axes.
     frozen: a promise that the weights never change, which permits keeping copies derived from them.

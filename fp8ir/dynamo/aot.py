@@ -27,7 +27,9 @@ def compile_through_aot(
     def compile_graph(role: Role, part: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         nonlocal forward_gpu
         gpu = cuda_graphs.only_gpu(part.graph) if with_cuda_graphs else None
-        if gpu is not None and (get_first_incompatible_cudagraph_node(part) or any(map(_may_wait, part.graph.nodes))):
+        if gpu is not None and (
+            get_first_incompatible_cudagraph_node(part) or any(map(_higher_order_op_may_wait, part.graph.nodes))
+        ):
             gpu = None
         if role != "backward":
             forward_gpu = gpu
@@ -50,7 +52,7 @@ def compile_through_aot(
     )(module, examples)
 
 
-def _may_wait(node: fx.Node) -> bool:
+def _higher_order_op_may_wait(node: fx.Node) -> bool:
     """Control flow waits for its condition. A custom op that writes is wrapped, and has a tag if it waits."""
     if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return False

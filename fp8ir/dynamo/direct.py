@@ -30,7 +30,7 @@ def compile_directly(
         return None
     gpu = cuda_graphs.only_gpu(module.graph) if with_cuda_graphs else None
     graph = sized.executable.graph
-    if gpu is not None and (any(not x.is_cuda for x in sized.inputs) or any(map(_may_wait, graph.nodes))):
+    if gpu is not None and (any(not x.is_cuda for x in sized.inputs) or any(map(_opaque_may_wait, graph.nodes))):
         return None
     plan_ahead(sized)
     if gpu is None:
@@ -72,7 +72,7 @@ def _is_plain_inference(graph: fx.Graph, examples: Sequence[Any]) -> bool:
     return is_new and not any(x.requires_grad for x in results)
 
 
-def _may_wait(node: object) -> bool:
+def _opaque_may_wait(node: object) -> bool:
     """Whether the op may wait for the GPU, which no CUDA graph can. PyTorch knows, given ATen calls."""
     if not isinstance(node, Opaque):
         return False

@@ -22,20 +22,22 @@ Compile = Callable[[Callable[..., Any], Mapping[int | str, list[int]]], Compiled
 _PLANNERS = ThreadPoolExecutor(thread_name_prefix="fp8ir planner")
 
 
-def expression(size: Any) -> Any:
+def symbolic_expression(size: Any) -> Any:
     """None for a size that is fixed."""
     return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else None
 
 
 def _has_varying_pitch(tensor: torch.Tensor) -> bool:
     """Whether a symbolic stride leaves gaps, as in a slice of a tensor whose width changes."""
-    reach = {expression(size * stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)}
-    pitches = {expression(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if _many(size)}
+    reach = {symbolic_expression(size * stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)}
+    pitches = {
+        symbolic_expression(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if _many(size)
+    }
     return not pitches <= {None, *reach}
 
 
 def _many(size: Any) -> bool:
-    return expression(size) is not None or size > 1
+    return symbolic_expression(size) is not None or size > 1
 
 
 class Piece:
@@ -47,10 +49,12 @@ class Piece:
         values = [value_of(node) for node in inputs]
         self.tensors = [at for at, value in enumerate(values) if isinstance(value, torch.Tensor)]
         """The places, among the graph's inputs, of the function's first arguments."""
-        self._shapes = [[expression(size) for size in values[at].shape] for at in self.tensors]
+        self._shapes = [[symbolic_expression(size) for size in values[at].shape] for at in self.tensors]
         lengths = {size for shape in self._shapes for size in shape if size is not None}
         factors = {name for size in lengths for name in size.free_symbols}
-        self._expressions = {at: size for at, value in enumerate(values) if (size := expression(value)) is not None}
+        self._expressions = {
+            at: size for at, value in enumerate(values) if (size := symbolic_expression(value)) is not None
+        }
         self._numbers = [
             at
             for at, (node, value) in enumerate(zip(inputs, values, strict=True))

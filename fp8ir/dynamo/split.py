@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._pytree import tree_leaves
 
 from fp8ir.dynamo.nodes import device_of, inputs_of, is_view, value_of
-from fp8ir.dynamo.piece import Compile, Piece, expression, plan_ahead
+from fp8ir.dynamo.piece import Compile, Piece, plan_ahead, symbolic_expression
 from fp8ir.frontend.build import COLLECTIVES
 from fp8ir.frontend.tensors import TORCH_DTYPES
 from fp8ir.ir import Fp8irError
@@ -63,7 +63,7 @@ def split(module: fx.GraphModule, compile: Compile) -> Callable[[list[Any]], Any
     for node in graph.find_nodes(op="get_attr"):
         outer.add(node)
 
-    symbols = {size: node for node in inputs_of(graph) if (size := expression(value_of(node))) is not None}
+    symbols = {size: node for node in inputs_of(graph) if (size := symbolic_expression(value_of(node))) is not None}
     pieces: dict[Hashable, Piece] = {}
     calls = [node for node in graph.nodes if node.op == "call_function" and not is_repeated(node)]
     for in_pytorch, run in groupby(calls, lambda node: stays_in_pytorch(node, device)):
@@ -120,7 +120,7 @@ class _Copy:
         for node in members:
             self.add(node)
         for x in list(self.inputs):
-            for size in filter(None, map(expression, getattr(value_of(x), "shape", ()))):
+            for size in filter(None, map(symbolic_expression, getattr(value_of(x), "shape", ()))):
                 for name in sorted(size.free_symbols & symbols.keys(), key=str):
                     self.find(symbols[name])
         inside = set(members)

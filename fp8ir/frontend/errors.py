@@ -6,7 +6,7 @@ from types import FrameType
 from fp8ir.ir import Fp8irError, Location
 from fp8ir.ir.errors import current_location
 
-_OURS = ("frontend", "compiled", "diagnose", "dynamo", "ops")
+_OURS = ("frontend", "compiled", "diagnose", "dynamo", "models", "ops")
 _MACHINERY = ("torch.", "contextlib.", *(f"fp8ir.{package}." for package in _OURS))
 
 
