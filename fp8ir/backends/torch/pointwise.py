@@ -1,6 +1,6 @@
 """Constants, casts and maps as PyTorch expressions that round as the IR says, on every version and device."""
 
-from fp8ir.backends.torch.writer import Writer, format_dtype, format_number, spare
+from fp8ir.backends.torch.writer import Writer, format_dtype, format_number, is_row_major, spare
 from fp8ir.ir import POINTWISE, Constant, DType, Expr, Map, Node, Overflow
 from fp8ir.ir.pointwise import Signature
 
@@ -79,7 +79,9 @@ def _as_clamp(writer: Writer, node: Map) -> str | None:
             bounds = [literal(bound) for bound in (low, high) if _fits(bound, x.dtype)]
             if x.dtype is inner.to is node.to and x.dtype.is_float and len(bounds) == 2 and None not in bounds:
                 numbers = ", ".join(format_number(bound) for bound in bounds if bound is not None)
-                return f"torch.clamp({writer.name(x)}, {numbers}{spare(x.dtype)})"
+                return f"torch.clamp({writer.name(x)}, {numbers}{spare(x.dtype)})" + ".contiguous()" * (
+                    not is_row_major(x)
+                )
     return None
 
 
