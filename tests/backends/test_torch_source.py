@@ -81,6 +81,21 @@ def test_readers_share_one_widening():
     assert steps("%a = exp2 %x\n%b = sin %x\n%y = add %a, %b", "%x: bf16[m,8]") == ["cast", "exp2", "sin", "add"]
 
 
+def test_a_clamp_in_one_call_is_row_major_whatever_it_reads():
+    graph = parse("""
+        func @f(%x: f32[4,3]{0,1}) {
+          %zero = constant {value = 0.0} : f32[]
+          %one = constant {value = 1.0} : f32[]
+          %low = max %x, %zero
+          %y = min %low, %one
+          return %y
+        }""")
+    program, x = backend.build(graph, backend.target(CPU), CPU), torch.randn(3, 4).t()
+    [result] = program.bind({})([x])
+    assert (len(program.kernels), result.stride()) == (1, (3, 1))
+    assert torch.equal(result, x.clamp(0, 1))
+
+
 def test_memory_is_reused_only_where_nothing_else_sees_it(device):
     def fn(x):
         viewed, returned, read_later, row = x + 1, x + 2, x + 3, x[0] + 4

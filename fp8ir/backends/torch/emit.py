@@ -5,7 +5,7 @@ from fp8ir.backends.torch.idioms import lower_amax, lower_idiom
 from fp8ir.backends.torch.matmul import lower_matmul, lower_rounded_matmul
 from fp8ir.backends.torch.opaque import lower_opaque
 from fp8ir.backends.torch.pointwise import converted, lower_constant, lower_map
-from fp8ir.backends.torch.writer import Code, Module, Writer, format_dtype
+from fp8ir.backends.torch.writer import Code, Module, Writer, format_dtype, is_row_major
 from fp8ir.ir import (
     ALL,
     Bitcast,
@@ -17,7 +17,6 @@ from fp8ir.ir import (
     Gather,
     Graph,
     Iota,
-    Layout,
     Map,
     Matmul,
     Node,
@@ -90,8 +89,7 @@ def _lower(writer: Writer, node: Node) -> str | Code | Node:
 
 def _dense(node: Node, text: str) -> str:
     """PyTorch gives a result its operands' order of axes, where the IR gives row-major."""
-    row_major = all(x.type.strides == Layout.dense(x.shape).strides for x in node.operands)
-    return text if row_major else f"{text}.contiguous()"
+    return text if all(map(is_row_major, node.operands)) else f"{text}.contiguous()"
 
 
 def _reduce(writer: Writer, node: Reduce) -> str:

@@ -14,6 +14,7 @@ from fp8ir.ir import (
     DType,
     Expr,
     Graph,
+    Layout,
     Map,
     Matmul,
     Node,
@@ -167,6 +168,10 @@ class Writer:
     @property
     def on_gpu(self) -> bool:
         return self.target.arch != NO_GPU
+
+
+def is_row_major(node: Node) -> bool:
+    return node.type.strides == Layout.dense(node.shape).strides
 
 
 def spare(dtype: DType) -> str:
