@@ -89,6 +89,7 @@ class Train:
 
 
 def _torchao(model, training, recipe="rowwise", fast_accum=True):
+    """Inductor keeps its defaults. The tuning that torchao would switch on for inference takes minutes."""
     if training:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -99,7 +100,7 @@ def _torchao(model, training, recipe="rowwise", fast_accum=True):
 
     granularity = quantization.PerRow() if recipe == "rowwise" else quantization.PerTensor()
     config = quantization.Float8DynamicActivationFloat8WeightConfig(
-        granularity=granularity, mm_config=Float8MMConfig(use_fast_accum=fast_accum)
+        granularity=granularity, mm_config=Float8MMConfig(use_fast_accum=fast_accum), set_inductor_config=False
     )
     quantization.quantize_(model, config)
 

@@ -22,11 +22,13 @@ _STRIDED = (aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy)
 
 
 def stays_in_pytorch(node: fx.Node, device: torch.device) -> bool:
-    """Collectives, control flow, sizes that depend on values, other devices, and dtypes that the IR lacks."""
+    """Attention, collectives, control flow, sizes that depend on values, other devices, and other dtypes."""
     op = node.target
     if op is operator.getitem:
         return stays_in_pytorch(node.all_input_nodes[0], device)
     if not isinstance(op, torch._ops.OpOverload) or op.namespace in COLLECTIVES or op.overloadpacket in _STRIDED:
+        return True
+    if "_scaled_dot_product_" in str(op):  # a cut here makes a model's layers equal pieces, and frees memory by layer
         return True
     results = [leaf for leaf in tree_leaves(value_of(node)) if leaf is not None]
     if not results or not all(map(torch.is_tensor, results)) or "batch_norm" in str(op):
