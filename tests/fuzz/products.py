@@ -66,12 +66,16 @@ def plain(p, x):
     if is_fp8:
         w = _dequantize(p, w, p.pick(*RECIPES)[::-1], p.pick(F32, p[x].dtype))
         w = p.step(f"{{0}}.to({p[x].dtype})", w)
+    bits = _TENSOR_CORE_BITS if is_fp8 else _FLOAT32_BITS  # `x` may be dequantized too
     if p.one_in(4):
-        bias, slack = p.input(p[w].shape[-1:], p[x].dtype, "small"), _slack(_FLOAT32_BITS - 4, lambda a, b, _: (a, b))
+        bias, slack = (
+            p.input(p[w].shape[-1:], p[x].dtype, "small"),
+            _slack(min(bits, _FLOAT32_BITS - 4), lambda a, b, _: (a, b)),
+        )
         code = "F.linear({0}, {1}.mT, {2})" if p[x].dim() == 2 else "torch.baddbmm({2}, {0}, {1})"
         return p.step(code, x, w, bias, slack=slack, only_if=lambda x, *_: is_moderate(x) and quantum(x) >= 2**-4)
     code = p.pick("{0} @ {1}", "torch.einsum('...ik,...kj->...ij', {0}, {1})", "F.linear({0}, {1}.mT)")
-    return p.step(code, x, w, slack=_slack(_FLOAT32_BITS), only_if=is_moderate)
+    return p.step(code, x, w, slack=_slack(bits), only_if=is_moderate)
 
 
 def _grouped(a, b, ends):

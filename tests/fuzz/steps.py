@@ -215,7 +215,7 @@ def move(p, x):
         f"F.pad({{0}}, ({p.pick(0, 1, 32, -1)}, {p.pick(3, 0, 32, -1)}))", "F.pad({0}, (0, 0, 1, 2))",
         "F.pad({0}, (0, 0, 0, -{0}.shape[-2] % 16))", "{0}[..., :1].expand_as({0})",
     )  # fmt: skip
-    return p.step(code, x)
+    return p.step(code, x, only_if=lambda x: x.numel() or "split" not in code)  # PyTorch cannot trace that
 
 
 def halves(p, x):
