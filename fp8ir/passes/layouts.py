@@ -31,11 +31,14 @@ from fp8ir.ir import (
     with_nodes,
 )
 from fp8ir.ir.dequantized import dequantized
-from fp8ir.ir.size import ceil_div, substitute, symbols
+from fp8ir.ir.size import ceil_div, common_factor, substitute, symbols
 from fp8ir.ir.target import FEW_ROWS
-from fp8ir.ir.types import viewed_as
+from fp8ir.ir.types import ALIGNED, viewed_as
 from fp8ir.ir.views import overlaps
 from fp8ir.passes.canonicalize import merge_views
+
+LINE = 128
+"""Bytes in a line of L2."""
 
 
 def canonicalize_layouts(graph: Graph, target: Target) -> Graph:
@@ -166,7 +169,8 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
     align = target.operand_align if target.generates(node) else 1
     operands = {}
     for name, operand, k in ("a", node.a, -1), ("b", node.b, -2):
-        if (legal := _k_major(operand, k, align, target, copies)) is not operand:
+        own = LINE if target.generates(node) and _is_worth_padding(node, operand, target) else align
+        if (legal := _k_major(operand, k, own, target, copies)) is not operand:
             operands[name] = legal
     scales = {scale: _uncopied(scale) for scale in (node.scale_a, node.scale_b) if scale and target.generates(node)}
     if node.scale_a in scales and _is_read_down_columns(node, scales[node.scale_a], target):
@@ -175,6 +179,16 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
         laid_out = scale if scale.type.strides[0] == 1 else Relayout(scales[scale], by_columns)
         scales[scale] = copies.setdefault((scale, 0), laid_out)
     return node.replace(**operands) if operands else node.with_operands(scales)
+
+
+def _is_worth_padding(matmul: Matmul, operand: Node, target: Target) -> bool:
+    """Whether a large matmul's operand is computed, so that its rows can start on cache lines for free."""
+    computed = isinstance(storage(_uncopied(operand))[0], Map | Cast) and operand.type.rank == 2
+    return (
+        computed
+        and target.sizes.rough(matmul.shape[-2]) > FEW_ROWS
+        and target.sizes.rough(matmul.a.shape[-1]) > 4 * LINE
+    )
 
 
 def _is_read_down_columns(matmul: Matmul, scale: Node, target: Target) -> bool:
@@ -208,6 +222,8 @@ def _readable(tensor: TensorType, k: int, align: int, target: Target) -> bool:
     pitches = [
         stride for axis, stride in enumerate(tensor.strides, -tensor.rank) if axis != k and tensor.shape[axis] != 1
     ]
+    if align > ALIGNED:
+        return tensor.layout.align == ALIGNED and all(common_factor(pitch) % align == 0 for pitch in pitches)
     if tensor.align_at(*pitches) < align <= tensor.layout.align:
         factors = {name: symbol(name) * target.sizes.multiple(name) for name in symbols(tensor.shape[k])}
         pitches = [substitute(pitch, factors) for pitch in pitches]

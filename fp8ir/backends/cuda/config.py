@@ -101,10 +101,10 @@ class GemmConfig(ProductConfig):
     width: int  # columns of the accumulator, over all panels
     promoted: bool
     cluster: int  # blocks, one above the other, that share the right operand's loads
-    chunk: int  # columns that the epilogue takes at once
-    store_itemsize: int  # of the result that leaves through shared memory and TMA; 0 if none does
+    box_itemsize: int  # of the epilogue's matrices that TMA moves through shared memory
+    boxed_results: int
+    boxed_inputs: int
     parts: int  # of the columns, whose partial sums take turns in the same registers
-    boxed_input: bool = False  # whether an input arrives where that result leaves
     scaled: bool = False  # whether scales vary along K
     column_scales: int = 0  # how many of those a part has, if its columns' differ
     batched: bool = False
@@ -138,6 +138,14 @@ class GemmConfig(ProductConfig):
         return (self.height + self.width) * K_STEP
 
     @property
+    def scale_offsets(self) -> tuple[int, ...]:
+        """Along K, of the partial sums whose scales a warp loads together: it has every second step.
+
+        A load takes over two steps' time while the ring is being filled, so one at a time would not keep up.
+        """
+        return (0, 2 * K_STEP) if self.k_group == K_STEP else tuple(range(0, K_STEP, self.k_group))
+
+    @property
     def serving_warps(self) -> int:
         return 1 if self.scaled else 3
 
@@ -151,24 +159,29 @@ class GemmConfig(ProductConfig):
         return self.warp_rows if self.stacks_rows else self.height
 
     @property
-    def box_bytes(self) -> int:
-        return self.box_rows * self.chunk * self.store_itemsize
+    def chunk(self) -> int:
+        """The columns of a box, which the epilogue takes at once."""
+        return 64 if self.panel_width % 64 == 0 else 32
 
     @property
     def chunks(self) -> int:
         return self.panel_width // self.chunk
 
     @property
-    def boxes(self) -> int:
-        return self.store_itemsize and self.height // self.box_rows * self.chunks
+    def box_bytes(self) -> int:
+        return self.box_rows * self.chunk * self.box_itemsize
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.height * self.panel_width * self.box_itemsize
 
     @property
     def loaded_boxes(self) -> int:
-        return self.boxes * self.boxed_input
+        return self.boxed_inputs * self.height // self.box_rows * self.chunks
 
     @property
     def tensor_maps(self) -> int:
-        return 1 + self.panels + bool(self.boxes) + self.boxed_input
+        return 1 + self.panels + self.boxed_results + self.boxed_inputs
 
     @property
     def scale_bytes(self) -> int:
@@ -177,7 +190,7 @@ class GemmConfig(ProductConfig):
 
     @property
     def scales_at(self) -> int:
-        return self.buffers_at + self.boxes * self.box_bytes
+        return self.buffers_at + max(self.boxed_results, self.boxed_inputs) * self.tile_bytes
 
     @property
     def groups_at(self) -> int:

@@ -27,7 +27,7 @@ def _is_liftable(matmul: Matmul, target: Target) -> bool:
 
 
 def _is_one_call(matmul: Node, graph: Graph, target: Target) -> bool:
-    """With FP8 hardware, PyTorch takes scales by tensor for any result, and by row for one that is rounded to bf16."""
+    """With FP8 hardware, PyTorch takes scales by tensor for any result, and by row for e4m3 weights and a bf16 one."""
     by_tensor = all(scale.type.numel == 1 for scale in matmul.operands[2:])
     rounded = [isinstance(user, Cast) and user.to is DType.bf16 for user in graph.users[matmul]] == [True]
-    return target.arch >= ADA and (by_tensor or rounded)
+    return target.arch >= ADA and (by_tensor or (rounded and matmul.operands[1].dtype is DType.e4m3))

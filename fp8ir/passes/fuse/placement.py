@@ -37,7 +37,7 @@ MOST_WORK = 96
 MOST_CUT = 8
 MANY_USES = 4
 """Of each element of a transcendental, from which it is better read than computed again."""
-LARGE_EPILOGUE, LARGE_OPERAND = 1 << 23, 1 << 22
+LARGE_EPILOGUE, LARGE_OPERAND = 1 << 23, 1 << 21
 
 
 class Place(NamedTuple):
@@ -118,8 +118,11 @@ class Placement:
     def _own_space(self, node: Node) -> Rows | None:
         if not isinstance(node, Reduce):
             return Product.of(node) if isinstance(node, Matmul) else None
-        ends_large_one = isinstance(node.x, Reduce) and node.type.numel == 1 and self._count(node.x.x) >= LARGE_OPERAND
-        return Rows(Folding.of(node), apart=node if ends_large_one else None)
+        x = storage(node.x)[0]
+        if isinstance(x, Reduce) and isinstance(before := self.places[x].space, Rows):
+            return Rows(Folding.of(node), large=before.large)
+        rough = self.target.sizes.rough
+        return Rows(Folding.of(node), large=frozenset(y for y in self.cuts[x] if rough(y.type.numel) >= LARGE_OPERAND))
 
     def _join(self, node: Node, tied: dict[Node, Space]) -> tuple[Space | None, str]:
         """The space in which the node can use these operands from registers, or the reason that there is none."""
@@ -135,13 +138,14 @@ class Placement:
             return None, "a reduction needs whole rows, and a matmul's block owns only a tile"
         if len(products) == len(tied):
             return self._join_products(node, products)
-        own = self._own_space(node) or first
+        own = Folding.of(node) if isinstance(node, Reduce) else first.folding
         group = first.folding.group_of(node.type.numel)
-        of_groups = own != first and group is not None and own.folding == Folding.matrix(node.type.numel, group)
-        if set(tied.values()) != {first} or (own != first and not of_groups):
+        of_groups = own != first.folding and group is not None and own == Folding.matrix(node.type.numel, group)
+        alike = [space for space in tied.values() if type(space) is Rows and space.folding == first.folding]
+        if len(alike) < len(tied) or (own != first.folding and not of_groups):
             return None, "its operands and its own reduction do not run along the same rows"
-        grouped = of_groups or any(isinstance(space, Rows) and space.grouped for space in tied.values())
-        space = Rows(first.folding, grouped=grouped, apart=first.apart)
+        grouped = of_groups or any(space.grouped for space in alike)
+        space = Rows(first.folding, grouped=grouped, large=frozenset(x for space in alike for x in space.large))
         elements = _elements(node, space)
         if elements is None or not all(space.owns(x, position) for x, position in elements if x in tied):
             return None, "it reads the reductions of other rows"

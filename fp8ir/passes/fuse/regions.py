@@ -38,11 +38,10 @@ class Partition:
         """The regions that use each node; None stands for the caller and for ops outside any region."""
         self._regions: list[Region] = []
         self._open: dict[tuple[int, Space | Size], Region] = {}
-        self._reducing = {
-            (place.wave, space.rows * space.columns): space
-            for place in self.places.values()
-            if isinstance(space := place.space, Rows) and not isinstance(space, Product)
-        }
+        self._reducing: dict[tuple[int, Size], dict[Rows, None]] = defaultdict(dict)
+        for place in self.places.values():
+            if type(space := place.space) is Rows:
+                self._reducing[place.wave, space.rows * space.columns][space] = None
         for result in graph.results:
             self.readers[storage(result)[0]].add(None)
         for node in reversed(graph.nodes):
@@ -97,14 +96,22 @@ class Partition:
         return place.stored or (shared and node in self.placement.cuts[node])
 
     def _region_for(self, node: Node) -> Region:
-        """Nodes of one wave and one space share a kernel. Pointwise work joins any space of its size."""
+        """Nodes of one wave and one space share a kernel."""
         wave, space = self.places[node][:2]
-        space = space or (None if isinstance(node, Scatter) else self._reducing.get((wave, node.type.numel)))
+        space = space or (None if isinstance(node, Scatter) else self._host(node, wave))
         key = wave, space or node.type.numel
         if key not in self._open or (not isinstance(space, Product) and len(self._open[key].results) >= MOST_RESULTS):
             self._open[key] = Region(wave, space)
             self._regions.append(self._open[key])
         return self._open[key]
+
+    def _host(self, node: Node, wave: int) -> Rows | None:
+        """A space of pointwise work's own size: one that computes it anyway, or else any that is not kept apart."""
+        spaces = self._reducing.get((wave, node.type.numel), {})
+        reading = {region.space for region in self.readers[node] if region and region.wave == wave}
+        return max(
+            (space for space in spaces if space in reading or not space.large), key=reading.__contains__, default=None
+        )
 
 
 def partition(graph: Graph, target: Target) -> Partition:

@@ -17,8 +17,8 @@ class Rows:
     folding: Folding
     grouped: bool = field(default=False, compare=False, kw_only=True)
     """Whether groups within a row were reduced. A thread can then no longer compute any element of its row."""
-    apart: Node | None = field(default=None, kw_only=True)
-    """A reduction that shares its kernel with no other, so that what follows it finds its operand still in L2."""
+    large: frozenset[Node] = field(default=frozenset(), kw_only=True)
+    """The large tensors that it reduces. Sharing a launch with others' reductions would only crowd the caches."""
 
     @property
     def rows(self) -> Size:

@@ -100,12 +100,22 @@ def test_epilogues_fuse(m, epilogue):
     assert len(exact(fn, *operands(m, 256, 192), randn(m, 192), randn(192))) == 1
 
 
-@pytest.mark.parametrize(("m", "n"), [(130, 40), (9001, 2056)])
-def test_a_residual_arrives_where_the_result_leaves(m, n):
-    def fn(a, w, sa, sw, x, other):
-        return (matmul(a, w, sa, sw, BF16) + x[:, 8 : n + 8]) * other
+@pytest.mark.parametrize(("m", "n"), [(130, 40), (9001, 1032)])
+def test_inputs_arrive_where_the_results_leave(m, n):
+    """The third of each finds no room there."""
 
-    assert len(exact(fn, *operands(m, 128, n), randn(m, n + 24), randn(m, n))) == 1
+    def fn(a, w, sa, sw, x, second, third):
+        y = matmul(a, w, sa, sw, BF16) + x[:, 8 : n + 8]
+        return y * second, y - third, y * x[:, 8 : n + 8]
+
+    assert len(exact(fn, *operands(m, 128, n), randn(m, n + 24), randn(m, n), randn(m, n))) == 1
+
+
+def test_computed_operands_get_rows_that_start_on_cache_lines():
+    def fn(x, w, sa, sw):
+        return matmul(x.to(E4M3), w.t().to(E4M3).contiguous(), sa, sw)
+
+    exact(fn, ints(300, 592, dtype=BF16), ints(592, 48, dtype=BF16), *operands(300, 592, 48)[2:])
 
 
 @pytest.mark.parametrize("m", FEW_AND_MANY)

@@ -31,7 +31,7 @@ def test_only_the_new_rows_are_written_and_by_the_kernel_beside_them(backend, sh
     fast = fp8ir.compile(append(axis), backend=backend, dynamic=False)
     assert_equal(fast(*given), append(axis)(*inputs))
     assert_equal(given[0], inputs[0])
-    report = fp8ir.explain(fast, *inputs)
+    report = fp8ir.explain(fast, *given)
     assert (report.kernels, report.pytorch_steps) == (1, 0)
     assert report.steps[0].bytes <= 6 * rows.numel() + 8 * count + 96
 

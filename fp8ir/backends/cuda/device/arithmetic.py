@@ -1,7 +1,7 @@
 """Arithmetic on fragments, with IEEE rounding at every step."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -59,6 +59,14 @@ def spread(x: Fragment, *shape: int) -> Fragment:
 def where(condition: Fragment, yes: Fragment, no: Fragment) -> Fragment:
     kind = element_type(yes, no)
     return each(lambda c, a, b: c.select(scalar(a, kind), b), condition, yes, no)
+
+
+def pick(choices: Sequence[Fragment], number: Number) -> Fragment:
+    """The choice costs nothing once `number` is a constant."""
+    chosen = choices[0]
+    for index, other in enumerate(choices[1:], 1):
+        chosen = each(Scalar.select, scalar(number, I32).equals(index), other, chosen)
+    return chosen
 
 
 def extreme(kind: str, a: Scalar, b: Scalar) -> Scalar:

@@ -2,6 +2,7 @@
 
 from fp8ir.backends.cuda.device.scalar import I32, I64, Number, Scalar, effect, pure, scalar
 from fp8ir.backends.cuda.device.staging import Fragment, each, staged
+from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES
 
 MAPS_SYMBOL = "tensor_maps"
 _TENSOR_COPY = "cp.async.bulk.tensor.3d"
@@ -18,7 +19,7 @@ def _words(*values: Number) -> list[Scalar]:
 @staged
 def tensor_map(index: Number) -> Scalar:
     """The address of one of the kernel's tensor maps."""
-    return pure(f"{{ .reg .u64 t; mov.u64 t, {MAPS_SYMBOL}; cvta.param.u64 $0, t; }}", I64) + index * 128
+    return pure(f"{{ .reg .u64 t; mov.u64 t, {MAPS_SYMBOL}; cvta.param.u64 $0, t; }}", I64) + index * TENSOR_MAP_BYTES
 
 
 @staged

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from fp8ir.backends.cuda.config import LINE
-from fp8ir.backends.cuda.device.arithmetic import indices
+from fp8ir.backends.cuda.device.arithmetic import indices, pick
 from fp8ir.backends.cuda.device.formats import decode, encode
 from fp8ir.backends.cuda.device.memory import load, shared, store
 from fp8ir.backends.cuda.device.scalar import (
@@ -162,9 +162,4 @@ def _matrix_line(box: Number, run: int, line: int) -> Scalar:
 
 @staged
 def columns_of(sums: Fragment, part: Number, width: int) -> Fragment:
-    """One part of the columns. The choice costs nothing once `part` is a constant."""
-    parts = np.split(sums, sums.shape[2] * 8 // width, axis=2)
-    chosen = parts[0]
-    for index, other in enumerate(parts[1:], 1):
-        chosen = each(Scalar.select, scalar(part, I32).equals(index), other, chosen)
-    return chosen
+    return pick(np.split(sums, sums.shape[2] * 8 // width, axis=2), part)

@@ -52,6 +52,12 @@ def warp_index() -> Register:
 
 
 @staged
+def is_elected() -> Register:
+    """In one lane of the warp. Behind this test, unlike `lane == 0`, TMA's operands stay in uniform registers."""
+    return assembly("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", [I32], [], effect=True)[0]
+
+
+@staged
 def sync_warp() -> None:
     effect("bar.warp.sync -1;")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fp8ir.backends.cuda.config import LINE
 from fp8ir.backends.cuda.kernel import TensorMap
 from fp8ir.backends.cuda.lowering.emitter import Emitter
-from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, axis, no_axis
+from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, axis
 from fp8ir.backends.cuda.lowering.region import Region
 from fp8ir.ir import POINTWISE, Map, Matmul, Node, Size, storage, symbol, walk
 from fp8ir.ir.dequantized import Dequantized, codes_of
@@ -89,8 +89,19 @@ class Problem:
         steps = [math.gcd(across, common_factor(first)) for (along_k, across), first in blocks if along_k and across]
         return all(step % span == 0 for step in steps)
 
-    def scale_lines(self, panel: int, rows: Axis, columns: Axis | None, *, by_column_first: bool = False) -> list[str]:
-        """The body of a function that gives a panel's scales on the products at `k`. No `columns` if uniform."""
+    def scale_lines(
+        self,
+        panel: int,
+        rows: Axis,
+        columns: Axis | None,
+        offsets: tuple[int, ...] = (0,),
+        *,
+        by_column_first: bool = False,
+    ) -> list[str]:
+        """The body of a function that gives a panel's scales on the products at `k`. No `columns` if uniform.
+
+        With rows that have no lanes, that axis may hold several `offsets` from `k`.
+        """
         matmul, first = self.panels[panel]
         if not matmul.k_blocks:
             return ["return ()"]
@@ -98,10 +109,11 @@ class Problem:
         emitter = Emitter(self.region, Frame(rows, columns))
         scales = self.scales(matmul, rows.index * matmul.shape[-1] + first + columns.index, symbol("k", self.k))
         values = [emitter.value(*scale) if scale else 'convert(1, "f32")' for scale in scales]
-        shapes = Frame(rows, no_axis(COLUMN)).shape, Frame(no_axis(ROW), columns).shape
-        spread = [f"spread({value}, {shape})" for value, shape in zip(values, shapes, strict=True)]
+        count = len(offsets)
+        shapes = (len(rows.starts), rows.lanes * count, 1, 1), (1, count, len(columns.starts), columns.lanes)
+        spread = [f"spread({value}, {str(shape)[1:-1]})" for value, shape in zip(values, shapes, strict=True)]
         return [
-            f"k = minimum(indices(k, (0,), 0), {self.k - 1})",
+            f"k = minimum(indices(k, {offsets}, 1), {self.k - 1})",
             *emitter.lines,
             f"return {', '.join(spread[:: -1 if by_column_first else 1])}",
         ]

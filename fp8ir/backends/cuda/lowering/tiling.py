@@ -1,14 +1,18 @@
 """The large matmul's tiles, from a model of what the busiest SM does. Its constants are fitted on an H100."""
 
-from fp8ir.backends.cuda.config import GemmConfig
+from dataclasses import replace
+
+from fp8ir.backends.cuda.config import SHARED_LIMIT, GemmConfig
+from fp8ir.backends.cuda.lowering.boxes import Boxed
 from fp8ir.backends.cuda.lowering.problem import Problem
 from fp8ir.ir import Accumulate, Size
 from fp8ir.ir.size import ceil_div, maximum, minimum
 from fp8ir.ir.target import K_STEP, MANY, RANGE_ENDS
 
-WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256)
+WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 WIDEST_PARTIAL = 160
 """Columns of partial sums that fit in the registers beside as many promoted ones."""
+LEAST_STAGES = 3
 MOST_TILINGS, TOLERATED, SAMPLES = 3, 1.08, 24
 
 # In cycles of one SM.
@@ -16,7 +20,7 @@ STEP_CYCLES, CYCLES_A_COLUMN, TILE_CYCLES, EPILOGUE_CYCLES_A_COLUMN, CLUSTER_CYC
 SM_BYTES_A_CYCLE, L2_BYTES_A_CYCLE = 46, 4700
 
 
-def tilings(problem: Problem) -> list[GemmConfig]:
+def tilings(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
     """The few that between them are near the best at every row count of the plan, the best overall first.
 
     One would not do: a row count just past a whole wave of its tiles would take a second wave.
@@ -25,9 +29,8 @@ def tilings(problem: Problem) -> list[GemmConfig]:
     span = 1 if isinstance(problem.m, int) else MANY // RANGE_ENDS[-1] if most >= MANY else 4
     counts = {max(round(most / span ** (sample / SAMPLES)), 1) for sample in range(SAMPLES)}
     counts |= {most * span} if most >= MANY else set()  # the last range has no end
-    costs = {
-        config: [problem.region.rough(cycles(problem, config, m)) for m in counts] for config in _candidates(problem)
-    }
+    fitting = (c for c in _candidates(problem, boxed) if replace(c, stages=LEAST_STAGES).shared_bytes <= SHARED_LIMIT)
+    costs = {config: [problem.region.rough(cycles(problem, config, m)) for m in counts] for config in fitting}
     best = [min(column) for column in zip(*costs.values(), strict=True)]
 
     def slowdowns(chosen: list[GemmConfig]) -> list[float]:
@@ -56,7 +59,7 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     return a_step_of_all * -(-k // K_STEP) + waves * finish + CLUSTER_CYCLES * (config.cluster - 1)
 
 
-def _candidates(problem: Problem) -> list[GemmConfig]:
+def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
     matmul, panels = problem.matmul, len(problem.panels)
     found = []
     for width in WIDTHS:
@@ -73,8 +76,9 @@ def _candidates(problem: Problem) -> list[GemmConfig]:
                     width=width,
                     promoted=matmul.accumulate is Accumulate.PROMOTED,
                     cluster=cluster,
-                    chunk=0,
-                    store_itemsize=0,
+                    box_itemsize=boxed.itemsize,
+                    boxed_results=len(boxed.results),
+                    boxed_inputs=len(boxed.inputs),
                     parts=parts,
                     scaled=bool(matmul.k_blocks),
                     column_scales=0 if problem.scale_is_uniform(width // parts) else width // parts,

@@ -1,6 +1,6 @@
-"""The large matmul's epilogue, and the tile in shared memory through which its result leaves.
+"""The large matmul's epilogue, and the tiles in shared memory through which its results leave.
 
-TMA moves that tile in boxes. It may first hold the same tile of an input, such as a residual, which the epilogue then
+TMA moves a tile in boxes. It may first hold the same tile of an input, such as a residual, which the epilogue then
 overwrites. The warps that multiply only read and write shared memory: a fence and a TMA store of their own would
 idle the tensor cores for about 400 cycles a box.
 """
@@ -19,7 +19,7 @@ from fp8ir.backends.cuda.skeletons.ring import empty, full
 @staged
 def _box_at(config: GemmConfig, chunk: Number, top: Number) -> Scalar:
     line = scalar(chunk, I32) * config.height + top
-    return shared_start() + config.buffers_at + line * (config.chunk * config.store_itemsize)
+    return shared_start() + config.buffers_at + line * (config.chunk * config.box_itemsize)
 
 
 @staged
@@ -44,20 +44,24 @@ def box_movers(config: GemmConfig) -> tuple[Any, Any]:
         return _box_at(config, chunk, top), corner, top
 
     def load_boxes(tile: Any, warp: Any, m: Any) -> None:
-        for first in range(0, config.chunks * config.boxed_input, config.serving_warps):
+        for first in range(0, config.chunks, config.serving_warps):
             (at, corner, top), landed = find(tile, first + warp, m), full(config, config.stages)
             if first + warp < config.chunks and top < config.height:
-                pipeline.expect_bytes(landed, config.box_bytes)
-                pipeline.load_box(at, pipeline.tensor_map(2 + config.panels), corner, landed)
+                for number in range(config.boxed_inputs):
+                    source = pipeline.tensor_map(1 + config.panels + config.boxed_results + number)
+                    pipeline.expect_bytes(landed, config.box_bytes)
+                    pipeline.load_box(at + number * config.tile_bytes, source, corner, landed)
 
     def store_boxes(tile: Any, warp: Any, turn: Any, m: Any) -> None:
         """Each chunk leaves as soon as it is written, while the ring is full. It returns after the last."""
         for first in range(0, config.chunks, config.serving_warps):
             at, corner, top = find(tile, first + warp, m)
-            if first + warp < config.chunks and config.boxes and top < config.height and _is_boxed(config, tile, top):
+            if first + warp < config.chunks and top < config.height and _is_boxed(config, tile, top):
                 pipeline.wait(written(config, first + warp), turn)
                 pipeline.publish_writes()  # those of the epilogue, which the barrier has ordered before this
-                pipeline.store_box(pipeline.tensor_map(1 + config.panels), corner, at)
+                for number in range(config.boxed_results):
+                    to = pipeline.tensor_map(1 + config.panels + number)
+                    pipeline.store_box(to, corner, at + number * config.tile_bytes)
             threads.sync_warp()
         pipeline.commit_stores()
         pipeline.wait(written(config, config.chunks - 1), turn)

@@ -59,7 +59,7 @@ def few_rows(
             pipeline.publish_barriers()
         threads.sync_block(config.cluster)
         if warp >= FIRST_LOADING_WARP:
-            if mod(thread, WARP) == 0:
+            if threads.is_elected():
                 load_range(1 + group * config.panels, column, ring * config.ring_stages, first, last)
             return
         if warp == FILLING_WARP:

@@ -35,12 +35,12 @@ def gemm(
     fill_columns: Any,
     epilogue: Any,
 ) -> Callable[..., None]:
-    """The tensor maps are the left operand, each panel's right operand, the boxed result, then the boxed input."""
+    """The tensor maps are the left operand, each panel's right operand, the boxed results, then the boxed inputs."""
     fill_groups, (count_tiles, find_tile) = group_table(config, group_end), tile_order(config)
     load_tile, serve_tile = _loader(config, layers), _server(config, fill_rows, fill_columns)
     multiply_tile, stage_scales = multiplier(config), scale_stager(config, *scales)
     pass_tile, finish_tile, grouped = passer(config), finisher(config, epilogue), config.groups > 0
-    stacked, scaled = grouped or config.batched, config.scaled
+    stacked = grouped or config.batched
 
     def kernel(args: Any) -> None:
         sizes, number, stride = extents(args), special("ctaid.x"), special("nctaid.x")
@@ -72,16 +72,20 @@ def gemm(
         tiles, slot, phase, turn = count_tiles(sizes), int32(0), int32(0), int32(0)
         if warp < 4:
             pipeline.set_registers("dec", 56)
-            while thread == 0 and number < tiles:
-                slot, phase = load_tile(args, find_tile(sizes, number), slot, phase)
-                number = int32(number + stride)
-            while 0 < warp <= config.serving_warps and number < tiles:
-                serve_tile(args, find_tile(sizes, number), warp - 1, turn, sizes[0])
-                number, turn = int32(number + stride), int32(turn ^ 1)
-            while scaled and warp > config.serving_warps and number < tiles:
-                slot, phase = stage_scales(args, find_tile(sizes, number), mod(warp, 2), slot, phase)
-                number = int32(number + stride)
-            pipeline.wait_for_stores()
+            if warp == 0:
+                if threads.is_elected():
+                    while number < tiles:
+                        slot, phase = load_tile(args, find_tile(sizes, number), slot, phase)
+                        number = int32(number + stride)
+            elif warp <= config.serving_warps:
+                while number < tiles:
+                    serve_tile(args, find_tile(sizes, number), warp - 1, turn, sizes[0])
+                    number, turn = int32(number + stride), int32(turn ^ 1)
+                pipeline.wait_for_stores()
+            else:
+                while number < tiles:
+                    slot, phase = stage_scales(args, find_tile(sizes, number), mod(warp, 2), slot, phase)
+                    number = int32(number + stride)
         else:
             pipeline.set_registers("inc", 224)
             own = int32(warp - 4)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from fp8ir.backends.cuda.config import WARP, WARPGROUP, GemmConfig
 from fp8ir.backends.cuda.device import pipeline, tensor_cores, threads
-from fp8ir.backends.cuda.device.arithmetic import indices
+from fp8ir.backends.cuda.device.arithmetic import indices, pick
 from fp8ir.backends.cuda.device.memory import load, read_words, shared, shared_start, store, write_words
 from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, scalar
 from fp8ir.backends.cuda.device.staging import Fragment, device, staged
-from fp8ir.backends.cuda.device.threads import div, mod, special
+from fp8ir.backends.cuda.device.threads import div, int32, mod, special
 from fp8ir.backends.cuda.skeletons.ring import advance, empty, full, stage_at
 from fp8ir.ir.target import K_STEP
 
@@ -42,12 +44,11 @@ def _scales_at(config: GemmConfig, slot: Number, k: Number, part: int) -> Scalar
 
 
 @staged
-def _put_scales(config: GemmConfig, at: Number, scales: tuple[Fragment, Fragment]) -> None:
+def _put_scales(config: GemmConfig, at: Number, scales: tuple[Fragment, Fragment], number: Number) -> None:
     """Each lane has every 32nd row's and column's. One scale for all columns is multiplied into the rows'."""
-    by_row, by_column = scales
-    for values, first in (
-        ((by_row, 0), (by_column, config.height)) if config.column_scales else [(by_row * by_column, 0)]
-    ):
+    by_row, by_column = (pick(np.split(values, values.shape[1], axis=1), number) for values in scales)
+    tables = [(by_row, 0), (by_column, config.height)] if config.column_scales else [(by_row * by_column, 0)]
+    for values, first in tables:
         places = indices(special("laneid") + first, tuple(range(0, values.size * WARP, WARP)), 0)
         store(shared(at, places * 4), values.reshape(-1, 1, 1, 1), 1, "f32", False, 3, 1, 1)
 
@@ -69,24 +70,31 @@ def scale_stager(config: GemmConfig, first_scales: Any, second_scales: Any) -> A
         return device(lambda args, tile, turn, slot, phase: (slot, phase))
     two_parts, second_column = config.parts == 2, config.width // config.parts if config.panels == 1 else 0
 
+    a_step = K_STEP // config.k_group
+    together = 2 * len(config.scale_offsets) // a_step
+
     def stage_scales(args: Any, tile: Any, turn: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
-        """Two warps take the steps in turn, so that each has two steps' time for its loads."""
+        """Two warps take the steps in turn."""
         lane, (first, last) = special("laneid"), _steps(tile)
-        for step in range(first, last):
-            if mod(slot + phase * config.stages, 2) == turn:
-                for k in range(0, K_STEP, config.k_group):
-                    row, at = tile.row + lane, step * K_STEP + k
-                    scales = second = first_scales(args, tile.group, row, tile.column, lane, at)
-                    if two_parts:
-                        second = second_scales(args, tile.group, row, tile.column + second_column, lane, at)
-                    if k == 0:
-                        pipeline.wait(empty(config, slot), phase ^ 1)
-                    _put_scales(config, _scales_at(config, slot, k, 0), scales)
-                    if two_parts:
-                        _put_scales(config, _scales_at(config, slot, k, 1), second)
-                threads.sync_warp()
-                pipeline.arrive_once(full(config, slot), lane, 1)
-            slot, phase = advance(slot, phase, config.stages)
+        row, theirs = tile.row + lane, mod(slot + phase * config.stages + turn, 2)
+        for start in range(first, last, together):
+            scales = second = first_scales(args, tile.group, row, tile.column, lane, (start + theirs) * K_STEP)
+            if two_parts:
+                column = tile.column + second_column
+                second = second_scales(args, tile.group, row, column, lane, (start + theirs) * K_STEP)
+            step = int32(0)
+            while step < min(together, last - start):
+                if mod(step, 2) == theirs:
+                    pipeline.wait(empty(config, slot), phase ^ 1)
+                    for within in range(a_step):
+                        k, number = within * config.k_group, div(step, 2) * a_step + within
+                        _put_scales(config, _scales_at(config, slot, k, 0), scales, number)
+                        if two_parts:
+                            _put_scales(config, _scales_at(config, slot, k, 1), second, number)
+                    threads.sync_warp()
+                    pipeline.arrive_once(full(config, slot), lane, 1)
+                slot, phase = advance(slot, phase, config.stages)
+                step = int32(step + 1)
         return slot, phase
 
     return device(stage_scales)
