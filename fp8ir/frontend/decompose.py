@@ -231,9 +231,17 @@ def _search(boundaries: Any) -> Any:
     return _fix(boundaries.shape if boundaries.dim() == 1 and boundaries.shape[0] <= MOST_BOUNDARIES else ())
 
 
+def _vector_norm(_: Recorder, x: Any, order: Any = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Counting axes from the start, or PyTorch 2.11's fake result keeps an axis of one element."""
+    if not dim or not -x.dim() <= min(dim) < 0:
+        return NotImplemented
+    return aten.linalg_vector_norm.default(x, order, [axis + x.dim() * (axis < 0) for axis in dim], *args, **kwargs)
+
+
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
+    aten.linalg_vector_norm.default: _vector_norm,
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),
     **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
     torch.ops.prims.convert_element_type.default: lambda _, x, dtype: aten._to_copy.default(x, dtype=dtype),

@@ -88,6 +88,10 @@ def test_narrowing_rounds_as_often_as_this_version_of_pytorch(device):
     assert_exact(lambda x: x.to(BF16), torch.full((1, 64), 2**30 + 2**22 + 1, device=device))
 
 
+def test_a_norm_drops_an_axis_of_one_element(device):
+    assert_exact(lambda x: (x.norm(dim=-1), x[:, None].norm(1, (-1, -2))), torch.arange(4.0, device=device)[:, None])
+
+
 def test_integers_wrap():
     x = torch.tensor([[0, 1, 127, 200, 255]], dtype=torch.uint8)
     assert_exact(lambda x: (x + 100, x * x, x - 1, ~x, x.to(torch.int8), x.sum(), x**2), x)
