@@ -1,6 +1,7 @@
 """A long run of random programs: `python -m tests.fuzz --count 10000`. Each is made from its number alone."""
 
 import argparse
+import gc
 import random
 import sys
 import time
@@ -18,6 +19,7 @@ parser.add_argument("--backends", default="numpy,torch,emulator,mlir", help="eac
 parser.add_argument("--steps", type=int, default=6)
 parser.add_argument("--elements", type=int, default=4096)
 options = parser.parse_args()
+gc.set_threshold(100_000)  # or much of the time goes to walking PyTorch's own objects
 
 names, deadline, ran, failed = options.backends.split(","), time.monotonic() + options.seconds, 0, 0
 for seed in range(options.first, options.first + options.count):
