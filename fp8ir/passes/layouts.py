@@ -173,11 +173,6 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
         if (legal := _k_major(operand, k, own, target, copies)) is not operand:
             operands[name] = legal
     scales = {scale: _uncopied(scale) for scale in (node.scale_a, node.scale_b) if scale and target.generates(node)}
-    if node.scale_a in scales and _is_read_down_columns(node, scales[node.scale_a], target):
-        scale = node.scale_a
-        by_columns = TensorType.dense(scale.dtype, scale.shape, (0, 1)).strides
-        laid_out = scale if scale.type.strides[0] == 1 else Relayout(scales[scale], by_columns)
-        scales[scale] = copies.setdefault((scale, 0), laid_out)
     return node.replace(**operands) if operands else node.with_operands(scales)
 
 
@@ -189,15 +184,6 @@ def _is_worth_padding(matmul: Matmul, operand: Node, target: Target) -> bool:
         and target.sizes.rough(matmul.shape[-2]) > FEW_ROWS
         and target.sizes.rough(matmul.a.shape[-1]) > 4 * LINE
     )
-
-
-def _is_read_down_columns(matmul: Matmul, scale: Node, target: Target) -> bool:
-    """Whether the scale is computed, and the large kernel reads one for each of its rows at every step along K.
-
-    Were those scattered, they would take a tenth of the shared memory's time from the tensor cores.
-    """
-    computed = isinstance(storage(scale)[0], Map | Cast | Reduce) and scale.type.rank == 2 and 1 not in scale.shape
-    return computed and matmul.block_a[0] == 1 and target.sizes.typical(matmul.shape[0]) > FEW_ROWS
 
 
 def legalize_dequantizing(target: Target, copies: dict[tuple[Node, int], Node], node: Node) -> Node | None:

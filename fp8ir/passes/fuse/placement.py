@@ -30,6 +30,7 @@ from fp8ir.ir import (
 )
 from fp8ir.ir.dequantized import dequantized
 from fp8ir.ir.indexing import Element, Folding, reduced_source, resolve, sources
+from fp8ir.passes.fuse.reductions import stored_for_strips
 from fp8ir.passes.fuse.spaces import MOST_PANELS, Library, Product, Rows, Space
 
 MOST_WORK = 96
@@ -59,6 +60,8 @@ def memory_operands(node: Node, target: Target) -> list[Node]:
         scales = (node.scale_a, node.block_a[-1:]), (node.scale_b, node.block_b[-2:-1])
         along_k = [_before_casts(scale) for scale, step in scales if scale and step != (ALL,)]
         return [storage(node.a)[0], storage(node.b)[0], *along_k]
+    if isinstance(node, Reduce):
+        return stored_for_strips(node, target)
     if isinstance(node, Scatter):  # so that the counter behind an index is read early, and can be updated in place
         return [storage(node.index)[0]]
     if isinstance(node, Matmul) and (weight := dequantized(node, target)):

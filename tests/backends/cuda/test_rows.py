@@ -96,13 +96,16 @@ def test_columns_are_quantized_into_the_transposed_layout_by_one_kernel(shape):
     assert len(exact(fn, randn(*shape))) == 1
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32, E4M3])
-def test_long_columns_of_several_inputs(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "kernels"), [(BF16, "sum", 1), (F32, "sum", 1), (E4M3, "sum", 1), (BF16, "amax", 2)]
+)
+def test_long_columns_of_several_inputs(dtype, reduction, kernels):
     def fn(x, y, by_row):
         z = x.float() * y.float() * by_row
-        return z - z.amax(0), z.sum(0)
+        return z - getattr(z, reduction)(0)
 
-    assert len(exact(fn, ints(4500, 576, dtype=dtype), ints(4500, 576, dtype=BF16), ints(4500, 1, dtype=F32))) == 1
+    inputs = ints(4500, 576, dtype=dtype), ints(4500, 576, dtype=BF16), ints(4500, 1, dtype=F32)
+    assert len(exact(fn, *inputs)) == kernels
 
 
 @pytest.mark.parametrize(

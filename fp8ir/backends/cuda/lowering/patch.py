@@ -8,7 +8,7 @@ from fp8ir.backends.cuda.config import Layout
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.region import Region
-from fp8ir.ir import Node, Param, Reduce, Size
+from fp8ir.ir import Concat, Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element, Folding, address, reached, reduced_source
 from fp8ir.ir.size import terms
 
@@ -101,7 +101,8 @@ def elements_held(region: Region, elements: Size) -> int:
     if region.rough(elements) <= region.target.sm_count * MOST_THREADS * LANES:
         return LANES
     read = sum(region.estimate(x.type.numel) * x.dtype.itemsize for x in region.inputs) / region.estimate(elements)
-    return MOST_HELD if round(read) * MOST_HELD <= LOADED_BYTES else 2 * LANES
+    rereads = any(isinstance(node, Concat) for node in region.body.nodes)  # each element loads every part
+    return MOST_HELD if round(read) * MOST_HELD <= LOADED_BYTES and not rereads else 2 * LANES
 
 
 def contiguous_along(
