@@ -45,8 +45,8 @@ def tilings(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
 def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     region = problem.region
     k, down = region.rough(problem.k), ceil_div(m, config.cluster_height) * problem.batches
-    if config.groups_rows:  # a group's last tile is partial, and costs less unless a cluster's other block is busy
-        down = maximum(down + problem.groups // (4 - config.cluster), minimum(m, problem.groups))
+    if config.groups_rows:  # a group's last tile is partial, and its idle warpgroups cost less
+        down = maximum(down + problem.groups // 3, minimum(m, problem.groups))
     elif problem.groups:
         k = k // problem.groups + K_STEP
     tiles = down * -(-region.estimate(problem.n) // config.panel_width)
