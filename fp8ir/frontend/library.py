@@ -15,6 +15,8 @@ from fp8ir.ir.types import block_grid
 from fp8ir.rounding import e4m3_or_nan, round_to_odd
 
 _LIBRARY = torch.library.Library("fp8ir", "DEF")  # type: ignore[no-untyped-call]
+PLAIN_PYTORCH: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
+"""What each op runs eagerly."""
 
 
 def steps_of(block: Block) -> list[int]:
@@ -33,20 +35,21 @@ def _define(
         _LIBRARY.impl(name, eager, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, empty_result, "Meta")  # type: ignore[no-untyped-call]
         op: Callable[..., Tensor] = getattr(torch.ops.fp8ir, name).default
-        _LIBRARY.impl(name, partial(_under_autograd, op, eager), "Autograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, partial(_under_autograd, op), "Autograd")  # type: ignore[no-untyped-call]
+        PLAIN_PYTORCH[op] = eager
         return op
 
     return register
 
 
-def _under_autograd(op: Callable[..., Tensor], eager: Callable[..., Tensor], *args: Any) -> Tensor:
+def _under_autograd(op: Callable[..., Tensor], *args: Any) -> Tensor:
     """An op's derivative is that of its plain PyTorch, unless gradients would be rounded to FP8 and mostly lost."""
     if not (torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)):
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
     if op is matmul or (op is cast and args[1].itemsize == 1):
         return _WithoutDerivative.apply(op, *args)  # type: ignore[no-any-return,no-untyped-call]
-    return eager(*args)
+    return PLAIN_PYTORCH[op](*args)
 
 
 class _WithoutDerivative(torch.autograd.Function):

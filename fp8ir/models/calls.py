@@ -29,7 +29,7 @@ def on_tensor_cores(function: Function) -> Function:
 
     @wraps(function)
     def call(x: Tensor, *rest: Any) -> Any:
-        if not _runs_eagerly_on_gpu(x):
+        if not x.is_cuda or type(x) is not Tensor or is_traced():
             return function(x, *rest)
         with torch.no_grad():
             return lowered()(x, *rest)
@@ -37,5 +37,5 @@ def on_tensor_cores(function: Function) -> Function:
     return cast(Function, call)
 
 
-def _runs_eagerly_on_gpu(x: Tensor) -> bool:
-    return x.is_cuda and type(x) is Tensor and not torch._C._len_torch_dispatch_stack()
+def is_traced() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())

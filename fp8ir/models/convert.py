@@ -1,11 +1,7 @@
 """`quantize_model`."""
 
 import math
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -17,15 +13,15 @@ from torch import Tensor, nn
 from fp8ir.frontend.tensors import PLAIN_TENSORS
 from fp8ir.ir import Fp8irError
 from fp8ir.models import parallel
-from fp8ir.models.checkpoints.guard import guard_save_pretrained
 from fp8ir.models.experts import Fp8Experts, Fp8GroupedLinear
 from fp8ir.models.kinds import has_k_first, is_experts, weight_names
 from fp8ir.models.linear import Fp8Linear
-from fp8ir.models.readers import expose, read_layers
+from fp8ir.models.pretrained import adapt_pretrained
 from fp8ir.models.scheme import RECIPES, Recipe, Scheme
 from fp8ir.models.selection import Filter, select
 from fp8ir.models.stored import StoredWeight
 from fp8ir.models.training import TRAINING_LAYERS, adopt_for_training
+from fp8ir.models.undo import interrupt_held, undone_on_failure
 from fp8ir.models.weights import weight_codes, weight_scales
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -120,7 +116,8 @@ def _store_in_fp8(
 ) -> None:
     """Whatever can fail does so before the first weight is dropped.
 
-    Every weight is read and checked first. Then the largest layer goes first, so no later one needs more memory.
+    Every weight is read and checked first. Then the largest layer goes first, so no later one needs more memory,
+    unless the originals live on elsewhere, from where they can be put back.
     """
     known: dict[tuple[int, bool], _Stored] = {}
     plans: dict[nn.Module, list[_Stored]] = {}
@@ -130,16 +127,15 @@ def _store_in_fp8(
             if key not in known:
                 known[key] = _measured(name, layer, part, _scheme(layer, part, recipe, weight_only))
             plans.setdefault(layer, []).append(known[key])
-    read = read_layers(model)
     order = sorted(plans, key=lambda layer: -sum(stored.size for stored in plans[layer]))
-    with _interrupt_held():
-        for layer in bar.track(order, description="Converting"):
-            dtype = getattr(layer, weight_names(layer)[0]).dtype
-            _convert(layer, plans[layer])
-            if layer in read:
-                expose(layer, dtype)
-            if layer is order[0]:
-                guard_save_pretrained(model)
+    with interrupt_held():
+        try:
+            with undone_on_failure() as remember:
+                for layer in bar.track(order, description="Converting"):
+                    remember(layer)
+                    _convert(layer, plans[layer])
+        finally:
+            adapt_pretrained(model)
 
 
 def _scheme(layer: nn.Module, part: str, recipe: Recipe, weight_only: bool) -> Scheme:
@@ -178,25 +174,3 @@ def _convert(layer: nn.Module, plan: list[_Stored]) -> None:
         Fp8Experts.adopt(layer, *(Fp8GroupedLinear(*part) for part in parts))
     else:
         Fp8Linear.adopt(layer, *parts[0])
-
-
-@contextmanager
-def _interrupt_held() -> Iterator[None]:
-    """Ctrl-C takes effect after the block, as a dropped weight cannot be brought back. A second one does at once."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    held: list[tuple[int, Any]] = []
-
-    def hold(number: int, frame: Any) -> None:
-        held.append((number, frame))
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if held:
-        previous(*held[0])

@@ -10,27 +10,10 @@ from fp8ir.frontend.tensors import CODE_DTYPES, brief
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.types import block_grid, format_shape
 from fp8ir.models.scheme import TENSOR, Scheme
+from fp8ir.models.weight_values import refuse_change
 
 
-class KeepsFormats(nn.Module):
-    """Under `.to(dtype)`, `.half()` and the like, the tensors that `fixed_formats` names only change device."""
-
-    fixed_formats: tuple[str, ...] = ()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        tensors = {**self._parameters, **self._buffers}
-        fixed = {id(tensors.get(name)) for name in self.fixed_formats}
-
-        def convert(tensor: Tensor) -> Tensor:
-            if id(tensor) not in fixed:
-                return fn(tensor)
-            probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            return fn(tensor) if probe.dtype is tensor.dtype else tensor.to(probe.device)
-
-        return super()._apply(convert, recurse)  # type: ignore[no-any-return,no-untyped-call]
-
-
-class StoredWeight(KeepsFormats):
+class StoredWeight(nn.Module):
     """The codes are a parameter, so that PyTorch shards them. The scales are buffers, which every rank keeps whole."""
 
     fixed_formats = ("weight", "weight_scale", "input_scale")
@@ -48,7 +31,30 @@ class StoredWeight(KeepsFormats):
     def codes(self) -> Tensor:
         """The FP8 weight. FSDP's mixed precision hands it over widened, which is exact."""
         stored: Any = self._parameters["weight"]
-        return stored if stored.dtype is self.code_dtype else stored.to(self.code_dtype)  # type: ignore[no-any-return]
+        if stored.dtype is self.code_dtype:
+            return stored  # type: ignore[no-any-return]
+        if not getattr(self, "_is_fsdp_managed_module", False):
+            refuse_change()
+        return stored.to(self.code_dtype)  # type: ignore[no-any-return]
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assignment comes here. Values would be taken for codes, and multiplied by the old scales."""
+        if name == "weight" and (param is None or param.dtype is not self.code_dtype):
+            refuse_change()
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Under `.to(dtype)`, `.half()` and the like, codes and scales only change device."""
+        tensors = {**self._parameters, **self._buffers}
+        fixed = {id(tensors.get(name)) for name in self.fixed_formats}
+
+        def convert(tensor: Tensor) -> Tensor:
+            if id(tensor) not in fixed:
+                return fn(tensor)
+            probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            return fn(tensor) if probe.dtype is tensor.dtype else tensor.to(probe.device)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-any-return,no-untyped-call]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """PyTorch would round any weight to FP8 without a scale, and take new codes beside old scales."""

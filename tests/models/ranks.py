@@ -50,7 +50,7 @@ def tensor_parallel(mesh):
             reference = mlp(recipe, **options)
             model = split(reference, mesh)
             assert model[0].weight.to_local().shape == (160, 72) and model[2].weight.to_local().shape == (72, 160)
-            assert model[2].weight.dtype is reference[2].weight.dtype
+            assert torch.equal(model[2].weight.full_tensor(), reference[2].weight)
             assert agreement(model, reference, torch.randn(2, 9, 72)) > least, (recipe, options)
 
 
@@ -87,6 +87,10 @@ def whole_models(mesh):
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
     plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
     parallelize_module(model.model.layers[0], mesh, plan, src_data_rank=None)
+    assert tiny.snr(tiny.logits(model), expected) > 28
+    model = fp8ir.quantize_model(tiny.model("t5"), progress=False)  # which reads `wo.weight`
+    expected, plan = tiny.logits(model), {"wi": ColwiseParallel(), "wo": RowwiseParallel()}
+    parallelize_module(model.encoder.block[0].layer[1].DenseReluDense, mesh, plan, src_data_rank=None)
     assert tiny.snr(tiny.logits(model), expected) > 28
 
 

@@ -85,9 +85,9 @@ def test_the_filter_narrows_and_a_second_call_converts_the_rest():
     model = tiny.model("llama", tie_word_embeddings=False)
     fp8ir.quantize_model(model, filter=lambda name, layer: "self_attn" not in name and layer.out_features != 64)
     assert converted_names(model) == {"model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"}
-    codes = model.model.layers[0].mlp.up_proj.weight
+    codes = model.model.layers[0].mlp.up_proj.codes
     fp8ir.quantize_model(model, "blockwise", head=True)
-    assert len(converted_names(model)) == 8 and model.model.layers[0].mlp.up_proj.weight is codes
+    assert len(converted_names(model)) == 8 and model.model.layers[0].mlp.up_proj.codes is codes
 
 
 def test_heads_and_routers_are_spared():
@@ -107,7 +107,7 @@ def test_tied_layers_share_their_codes_or_are_left_together():
     assert not converted_names(fp8ir.quantize_model(model, filter=lambda name, _: name == "0"))
     fp8ir.quantize_model(model)
     for each in model, copy.deepcopy(model).bfloat16():
-        assert each[0].weight is each[1].weight and each[0].weight.dtype is E4M3
+        assert each[0].weight is each[1].weight and each[0].codes is each[1].codes
 
 
 def test_a_bare_layer_converts_and_keeps_its_hooks():
@@ -132,28 +132,6 @@ def test_layers_that_may_mean_something_else_are_left():
 
     model = nn.Sequential(Doubled(4, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.LazyLinear(4))
     assert converted_share(fp8ir.quantize_model(model)) == 0
-
-
-def test_code_that_reads_a_weight_gets_its_values():
-    def project(x, layer):
-        return x @ layer.weight.float().t()
-
-    class Reader(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
-            self.rest = nn.ModuleList([nn.Linear(32, 32)])
-
-        def forward(self, x):
-            return project(self.encoder(x), self.rest[0])
-
-    model, x = Reader().eval(), torch.randn(2, 5, 32)
-    with torch.no_grad():
-        expected = model(x)
-        fp8ir.quantize_model(model)
-        assert len(converted_names(model)) == 4 and model.state_dict()["rest.0.weight"].dtype is E4M3
-        assert tiny.snr(model(x), expected) > 25
-        assert tiny.snr(model.double().encoder(x.double()), model.float().encoder(x)) > 25
 
 
 def test_each_weight_is_freed_before_the_next_is_converted(monkeypatch):
@@ -277,6 +255,35 @@ def test_running_out_of_memory_leaves_the_model_whole(monkeypatch):
     with pytest.raises(torch.OutOfMemoryError):
         fp8ir.quantize_model(model)
     assert snapshot(model) == before
+
+
+@pytest.fixture
+def memory_ends_at_eight_rows(monkeypatch):
+    def scarce(weight, *rest):
+        if weight.shape[-2] == 8:
+            raise torch.OutOfMemoryError
+        return weights.weight_codes(weight, *rest)
+
+    monkeypatch.setattr(convert, "weight_codes", scarce)
+
+
+@pytest.mark.parametrize("keep", [lambda model: torch.optim.SGD(model.parameters()), nn.Module.state_dict])
+def test_memory_that_kept_weights_use_up_leaves_the_model_whole(keep, memory_ends_at_eight_rows):
+    model = nn.ModuleList([tiny.model("qwen3_moe"), tiny.model("gpt2"), *(nn.Linear(4, n) for n in (8, 9, 9))])
+    model[4].weight = model[3].weight
+    _kept, before, expected = keep(model), snapshot(model), [tiny.logits(each) for each in model[:2]]
+    with pytest.raises(torch.OutOfMemoryError):
+        fp8ir.quantize_model(model)
+    assert snapshot(model) == before and model[4].weight is model[3].weight
+    assert all(each.requires_grad for each in model.parameters()) and "save_pretrained" not in vars(model[0])
+    assert all(map(torch.equal, map(tiny.logits, model[:2]), expected))
+
+
+def test_a_failure_says_what_it_could_not_undo(memory_ends_at_eight_rows):
+    model = nn.Sequential(nn.Linear(8, 200), nn.Linear(200, 4), nn.Linear(4, 8))
+    with pytest.raises(torch.OutOfMemoryError, match="2 layers stay in FP8"):
+        fp8ir.quantize_model(model)
+    assert converted_names(model) == {"0", "1"} and model(torch.ones(8)).isfinite().all()
 
 
 def test_conversion_needs_no_extra_and_what_does_says_so(monkeypatch):

@@ -37,7 +37,7 @@ def test_a_layer_built_from_codes_multiplies_their_values(name, scale_dtype, dev
     codes, scale = ops.quantize(torch.randn(150, 200, device=device), scheme.weight_block, scale_dtype=scale_dtype)
     bias = torch.randn(150, device=device).bfloat16()
     layer = Fp8Linear(codes, scale, scheme, bias, static)
-    assert layer.weight.data_ptr() == codes.data_ptr() and layer.weight_scale is scale
+    assert layer.codes.data_ptr() == codes.data_ptr() and layer.weight_scale is scale
     for tokens in 17, 1:
         x = torch.randn(tokens, 200, device=device).bfloat16()
         expected = rounded_input(x, scheme, static) @ ops.dequantize(codes, scale, scheme.weight_block).t() + bias

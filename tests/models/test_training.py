@@ -66,8 +66,8 @@ def test_gradients_pass_through_a_frozen_layer(options, device):
     layer = fp8ir.quantize_model(nn.Linear(200, 150, device=device), **options)
     x, grad = torch.randn(5, 200, device=device, requires_grad=True), torch.randn(5, 150, device=device)
     layer(x).mul_(2).backward(grad)
-    assert tiny.snr(x.grad, 2 * grad @ ops.dequantize(layer.weight, layer.weight_scale)) > 100
-    assert torch.equal(layer.bias.grad, 2 * grad.sum(0)) and layer.weight.grad is None
+    assert tiny.snr(x.grad, 2 * grad @ layer.weight) > 100
+    assert torch.equal(layer.bias.grad, 2 * grad.sum(0)) and layer.codes.grad is None
 
 
 def test_two_hundred_steps_end_within_two_percent_of_bf16(device):

@@ -15,7 +15,6 @@ from fp8ir.models.checkpoints.architecture import Architecture
 from fp8ir.models.checkpoints.cache_scales import read_cache_scales
 from fp8ir.models.checkpoints.folder import CONFIG
 from fp8ir.models.checkpoints.formats import read_rules
-from fp8ir.models.checkpoints.guard import guard_save_pretrained
 from fp8ir.models.checkpoints.names import Names
 from fp8ir.models.checkpoints.settings import Settings, fault
 from fp8ir.models.checkpoints.shards import Shards
@@ -24,7 +23,7 @@ from fp8ir.models.checkpoints.weights import Weight, Weights
 from fp8ir.models.experts import Fp8Experts, Fp8GroupedLinear
 from fp8ir.models.kinds import is_experts, weight_names
 from fp8ir.models.linear import Fp8Linear
-from fp8ir.models.readers import expose, read_layers
+from fp8ir.models.pretrained import adapt_pretrained
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -61,7 +60,7 @@ def load(
     for key, scale in cache_scales.items():
         attention, _, kind = key.rpartition(".")
         model.get_submodule(attention).register_buffer(kind, scale)
-    guard_save_pretrained(model)
+    adapt_pretrained(model)
     return model.to(device)
 
 
@@ -98,7 +97,6 @@ def _adopt(model: nn.Module, weights: dict[str, Weight], name: str) -> None:
             if part not in weight_names(layer):
                 raise fault(name, f"{place} is missing, and cannot be tied to an FP8 weight. Store it in 16 bits.")
             layers.setdefault(layer, {})[part] = own._replace(codes=shared.codes) if _same(own, shared) else own
-    read = read_layers(model)
     for path, layer in list(model.named_modules()):
         if layer not in layers:
             continue
@@ -106,11 +104,8 @@ def _adopt(model: nn.Module, weights: dict[str, Weight], name: str) -> None:
             raise fault(name, f"{path}.{part} is not FP8, as its experts' other weights are. Quantize all or none.")
         if is_experts(layer):
             Fp8Experts.adopt(layer, *(Fp8GroupedLinear(*layers[layer][part]) for part in weight_names(layer)))
-            continue
-        dtype = layer.get_parameter("weight").dtype
-        Fp8Linear.adopt(layer, *layers[layer]["weight"])
-        if layer in read:
-            expose(layer, dtype)
+        else:
+            Fp8Linear.adopt(layer, *layers[layer]["weight"])
 
 
 def _same(one: Weight, other: Weight) -> bool:
