@@ -1,4 +1,4 @@
-"""From a model's name to generated text, in FP8. It needs `pip install 'fp8ir[models]'`.
+"""From a model's name to generated text, in FP8. It needs `pip install '.[models]'`.
 
 python examples/generate.py "Why is the sky blue?" --recipe blockwise
 """
