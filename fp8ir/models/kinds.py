@@ -26,6 +26,11 @@ def is_experts(module: nn.Module) -> bool:
     return vars(module).keys() >= _EXPERTS_ATTRIBUTES and all(_owns(module, name, 3) for name in projections(module))
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    """A model of transformers. One may hold others."""
+    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)
+
+
 def projections(experts: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 

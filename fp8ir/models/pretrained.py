@@ -7,14 +7,14 @@ from torch import nn
 from fp8ir import dynamo
 from fp8ir.ir import Fp8irError
 from fp8ir.models.extras import require
+from fp8ir.models.kinds import is_pretrained
 from fp8ir.models.stored import StoredWeight
 
 
 def adapt_pretrained(model: nn.Module) -> None:
     """Every transformers model here that holds an FP8 weight."""
     for module in model.modules():
-        is_pretrained = any(kind.__module__ == "transformers.modeling_utils" for kind in type(module).__mro__)
-        if is_pretrained and any(isinstance(layer, StoredWeight) for layer in module.modules()):
+        if is_pretrained(module) and any(isinstance(layer, StoredWeight) for layer in module.modules()):
             vars(module).update(save_pretrained=refuse_save_pretrained, _default_compile_config=compile_config)
 
 

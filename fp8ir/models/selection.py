@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from torch import nn
 
-from fp8ir.models.kinds import weight_names
+from fp8ir.models.kinds import is_pretrained, weight_names
 
 Filter: TypeAlias = Callable[[str, nn.Module], bool]
 
@@ -17,7 +17,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 def select(model: nn.Module, wanted: Filter | None, head: bool) -> dict[str, nn.Module]:
     """By name. A weight that several modules share is converted in all of them or in none."""
-    spared = _routers(model) | (set() if head else _heads(model))
+    spared = _routers(model) | _first_layers(model) | (set() if head else _heads(model))
     modules = list(model.named_modules(remove_duplicate=False))
     spared |= {module for name, module in modules if weight_names(module) and wanted and not wanted(name, module)}
     chosen = {module for _, module in modules if weight_names(module) and module not in spared}
@@ -45,6 +45,15 @@ def _heads(model: nn.Module) -> set[nn.Module]:
         if callable(find := getattr(type(module), "get_output_embeddings", None)) and (found := find(module)):
             heads.add(found)
     return {layer for head in heads if isinstance(head, nn.Module) for layer in head.modules()}
+
+
+def _first_layers(model: nn.Module) -> set[nn.Module]:
+    """transformers takes the first float parameter's dtype for `model.dtype`, to which inputs are cast."""
+    firsts = set()
+    for module in filter(is_pretrained, model.modules()):
+        if first := next((name for name, each in module.named_parameters() if each.is_floating_point()), None):
+            firsts.add(module.get_submodule(first.rpartition(".")[0]))
+    return firsts
 
 
 def _routers(model: nn.Module) -> set[nn.Module]:

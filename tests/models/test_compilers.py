@@ -1,4 +1,4 @@
-"""Converted models under the compilers that a user did not choose."""
+"""Converted models under Inductor, and under the compiler that `generate` starts by itself."""
 
 import copy
 

@@ -98,3 +98,9 @@ def test_code_that_reads_a_weight_gets_its_values():
         assert model.state_dict()["rest.0.weight"].dtype is torch.float8_e4m3fn
         assert tiny.snr(model(x), expected) > 25
         assert tiny.snr(model.double().encoder(x.double()), model.float().encoder(x)) > 25
+
+
+def test_a_model_that_starts_with_a_linear_layer_keeps_its_dtype():
+    kind = pytest.importorskip("transformers").Siglip2VisionModel
+    model = kind(kind.config_class(hidden_size=48, intermediate_size=48, num_hidden_layers=1))
+    assert fp8ir.quantize_model(model).dtype is torch.float32 and fp8ir.models.converted_share(model) > 0
