@@ -37,4 +37,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fp8ir.Fp8irError as error:
+        raise SystemExit(f"error: {error}") from None

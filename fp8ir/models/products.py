@@ -72,7 +72,7 @@ def _stored_product(
     *fields: Any,
 ) -> Tensor:
     scheme = Scheme(*fields)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, codes, bias)):
         return _StoredProduct.apply(x, codes, scale, scheme, input_scale, bias, ends)  # type: ignore[no-any-return,no-untyped-call]
     return _forward(x, codes, scale, scheme, input_scale, bias, ends)
 
@@ -125,10 +125,12 @@ class _StoredProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scale, ends = ctx.saved_tensors
-        grad_x = None
+        grad_x = grad_codes = None
+        if ctx.needs_input_grad[1]:  # an error, or the weight would silently not learn
+            grad_codes = library.no_gradient(grad.detach(), codes.shape, codes.dtype)
         if ctx.needs_input_grad[0]:
             grad_x = _unquantized(grad, ops.dequantize(codes, scale, ctx.block, grad.dtype).mT, None, ends)
-        return grad_x, None, None, None, None, grad.sum(0) if ctx.needs_input_grad[5] else None, None
+        return grad_x, grad_codes, None, None, None, grad.sum(0) if ctx.needs_input_grad[5] else None, None
 
 
 def owned(result: Tensor) -> Tensor:

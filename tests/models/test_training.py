@@ -76,3 +76,12 @@ def test_two_hundred_steps_end_within_two_percent_of_bf16(device):
     assert expected < 2.5  # from log(64), which is 4.16
     recipe = "tensorwise" if device == "cuda" else "rowwise"  # the benchmark runs every one
     assert training_loss(recipe, device) == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("weight_only", [False, True])
+@pytest.mark.parametrize("input_learns", [False, True])
+def test_an_unfrozen_weight_does_not_silently_stay_as_it_is(weight_only, input_learns):
+    layer = fp8ir.quantize_model(nn.Linear(8, 4, bias=False), weight_only=weight_only).requires_grad_()
+    y = layer(torch.randn(3, 8, requires_grad=input_learns))
+    with pytest.raises(fp8ir.Fp8irError, match="training=True"):
+        y.sum().backward()
