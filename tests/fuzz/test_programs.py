@@ -1,10 +1,12 @@
 """Random programs, the same at every run. `python -m tests.fuzz` runs many more."""
 
+import random
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 
 from tests.backends.harness import MLIR
-from tests.fuzz.generator import programs
+from tests.fuzz.generator import generate, programs
 from tests.fuzz.properties import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
@@ -34,7 +36,7 @@ def test_through_llvm(backend, program):
 
 
 @pytest.mark.gpu
-@seeded(8)
-@given(programs(device="cuda", most_elements=40_000))
-def test_on_the_gpu(program):
-    check(program, ["cuda", "torch"], "cuda")
+@pytest.mark.parametrize("seed", range(20))
+def test_on_the_gpu(seed):
+    """Without shrinking, as each program builds kernels."""
+    check(generate(random.Random(seed), "cuda", most_steps=5, most_elements=40_000), ["cuda", "torch"], "cuda")
