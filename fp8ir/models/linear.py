@@ -15,9 +15,9 @@ from fp8ir.ir import Fp8irError
 from fp8ir.models import parallel
 from fp8ir.models.calls import is_traced
 from fp8ir.models.kinds import is_conv1d
-from fp8ir.models.products import as_rows, stored_product
+from fp8ir.models.products import stored_product
 from fp8ir.models.scheme import MatrixBlock, Scheme
-from fp8ir.models.stored import StoredWeight, become, check_stored
+from fp8ir.models.stored import StoredWeight, become, check_stored, codes_of
 from fp8ir.models.weight_values import WeightValues, refuse_change
 
 _MOVERS = ("torch.nn.modules.module", "torch.distributed.", "accelerate.")
@@ -75,11 +75,10 @@ class Fp8Linear(StoredWeight, nn.Linear):
         return WeightValues.shared(key, partial(_values, *operands), shape, dtype, codes.device)
 
     def forward(self, input: Tensor) -> Tensor:
-        if parallel.is_sharded(self.codes):
-            return parallel.linear(input, self.codes, self.bias, self._on_shard)
-        rows = as_rows(input, self.in_features)
-        product = stored_product(rows, self.codes, self.weight_scale, self.scheme, self._static_scale(), self.bias)
-        return product.view(*input.shape[:-1], self.out_features)
+        codes = codes_of(self)
+        if parallel.is_sharded(codes):
+            return parallel.linear(input, codes, self.bias, self._on_shard)
+        return stored_product(input, codes, self.weight_scale, self.scheme, self._static_scale(), self.bias)
 
     def _on_shard(self, rows: Tensor, codes: Tensor, bias: Tensor | None, corner: tuple[int, ...]) -> Tensor:
         scale, block = parallel.scales_of_shard(self.weight_scale, self.scheme.weight_block, corner, codes.shape)

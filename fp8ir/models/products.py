@@ -56,7 +56,7 @@ def stored_product(
     bias: Tensor | None = None,
     ends: Tensor | None = None,
 ) -> Tensor:
-    """[M, K] times the transpose of a weight [N, K], or of one of [G, N, K] for each group of rows."""
+    """[..., K] times the transpose of a weight [N, K], or of one of [G, N, K] for each group of rows."""
     fields = scheme.weight_block, scheme.input_block, scheme.input_amax_bound, scheme.power_of_two, scheme.fast_accum
     return _stored_product(x, codes, scale, input_scale, bias, ends, *fields)
 
@@ -71,10 +71,10 @@ def _stored_product(
     ends: Tensor | None,
     *fields: Any,
 ) -> Tensor:
-    scheme = Scheme(*fields)
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, codes, bias)):
-        return _StoredProduct.apply(x, codes, scale, scheme, input_scale, bias, ends)  # type: ignore[no-any-return,no-untyped-call]
-    return _forward(x, codes, scale, scheme, input_scale, bias, ends)
+    tracked = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, codes, bias))
+    compute: Any = _StoredProduct.apply if tracked else _forward
+    product: Tensor = compute(as_rows(x, codes.shape[-1]), codes, scale, Scheme(*fields), input_scale, bias, ends)
+    return product.view(*x.shape[:-1], codes.shape[-2])
 
 
 @on_tensor_cores

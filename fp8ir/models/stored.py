@@ -29,13 +29,7 @@ class StoredWeight(nn.Module):
 
     @property
     def codes(self) -> Tensor:
-        """The FP8 weight. FSDP's mixed precision hands it over widened, which is exact."""
-        stored: Any = self._parameters["weight"]
-        if stored.dtype is self.code_dtype:
-            return stored  # type: ignore[no-any-return]
-        if not getattr(self, "_is_fsdp_managed_module", False):
-            refuse_change()
-        return stored.to(self.code_dtype)  # type: ignore[no-any-return]
+        return codes_of(self)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Assignment comes here. Values would be taken for codes, and multiplied by the old scales."""
@@ -95,3 +89,16 @@ def become(module: nn.Module, kind: type[nn.Module]) -> None:
     module.__class__ = kind
     if "_old_forward" in vars(module):  # accelerate wraps the bound method
         vars(module)["_old_forward"] = kind.forward.__get__(module)
+
+
+def codes_of(layer: StoredWeight) -> Tensor:
+    """The FP8 weight. FSDP's mixed precision hands it over widened, which is exact.
+
+    A forward pass calls this and not the property, which costs Dynamo a microsecond to check in each layer and call.
+    """
+    stored: Any = layer._parameters["weight"]
+    if stored.dtype is layer.code_dtype:
+        return stored  # type: ignore[no-any-return]
+    if not getattr(layer, "_is_fsdp_managed_module", False):
+        refuse_change()
+    return stored.to(layer.code_dtype)  # type: ignore[no-any-return]
