@@ -67,6 +67,7 @@ class _Folder:
             b.scale.block if b.scale else (),
             node.accumulate,
             node.split_k,
+            ends=node.ends,
         )
         return None if any(step % K_INSTRUCTION for step in folded.k_blocks) else folded
 
