@@ -66,7 +66,7 @@ def bench(
         fast = fp8ir.compile(program, backend=backend, strict=strict)
         contest = Contest(program, args, where, validate=validate, warmup=warmup, repeats=repeat)
         begin("fp8ir")
-        ours = contest.measure(fast, capturable=backend not in ("numpy", "emulator"))
+        ours = contest.measure(fast, capturable=backend not in ("numpy", "emulator", "mlir"))
         cost, held = Cost(contest.bytes, contest.flops(fast)), bool(contest.held)
         timings = Timings(gpu, cost, held, contest.kernels(fast), {"fp8ir": ours}, {})
         for peer in peers:

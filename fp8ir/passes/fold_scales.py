@@ -33,7 +33,7 @@ from fp8ir.passes.blocked import Blocked, align, joined, simplest
 _DEQUANTIZED_TYPES = (DType.f32, DType.bf16, DType.f16)
 
 
-class Dequantized(NamedTuple):
+class ScaledCodes(NamedTuple):
     """FP8 codes, times an f32 scale for each block."""
 
     codes: Node
@@ -48,7 +48,7 @@ class _Folder:
     """Remembers what each node is, so that none is examined twice and matmuls of one operand share its scale."""
 
     def __init__(self) -> None:
-        self._dequantized: dict[Node, Dequantized | None] = {}
+        self._dequantized: dict[Node, ScaledCodes | None] = {}
         self._blocked: dict[Node, Blocked] = {}
 
     def fold(self, node: Node) -> Node | None:
@@ -71,7 +71,7 @@ class _Folder:
         )
         return None if any(step % K_INSTRUCTION for step in folded.k_blocks) else folded
 
-    def _as_dequantized(self, root: Node) -> Dequantized | None:
+    def _as_dequantized(self, root: Node) -> ScaledCodes | None:
         known = self._dequantized
         for node in walk([root], lambda node: node in known or not _may_dequantize(node)):
             if node not in known:
@@ -79,26 +79,26 @@ class _Folder:
                     known[node] = self._dequantized_from_operands(node)
         return known[root]
 
-    def _dequantized_from_operands(self, node: Node) -> Dequantized | None:
+    def _dequantized_from_operands(self, node: Node) -> ScaledCodes | None:
         if not _may_dequantize(node):
-            return Dequantized(node) if node.dtype.is_fp8 and node.dtype is not DType.e8m0 else None
+            return ScaledCodes(node) if node.dtype.is_fp8 and node.dtype is not DType.e8m0 else None
         match node:
             case Scale():
                 return self._as_dequantized(node.expansion[0])
             case Map(fn, args):
                 for x, factor in [args] if fn == "div" else [args, args[::-1]]:
                     if (source := self._dequantized[x]) and x.shape == node.shape and factor.dtype is not DType.f64:
-                        return Dequantized(source.codes, self._rescaled(source, fn, factor))
+                        return ScaledCodes(source.codes, self._rescaled(source, fn, factor))
             case View(x=x) if source := self._dequantized[x]:
                 codes = simplest(node.with_operands({x: source.codes}))
-                return Dequantized(codes, source.scale and source.scale.through(node))
+                return ScaledCodes(codes, source.scale and source.scale.through(node))
             case Cast(x) | Relayout(x):
                 return self._dequantized[x]
             case Concat():
                 return self._joined(node)
         return None
 
-    def _joined(self, node: Concat) -> Dequantized | None:
+    def _joined(self, node: Concat) -> ScaledCodes | None:
         """Dequantized parts of one format, and padding of zeros."""
         sources = [self._dequantized[part] for part in node.parts]
         formats = {source.codes.dtype for source in sources if source}
@@ -110,9 +110,9 @@ class _Folder:
         )
         scales = [s and (s.scale or one.broadcast(s.codes.shape)) for s in sources]
         joined_codes = Concat(codes, node.axis)
-        return Dequantized(joined_codes, joined(scales, joined_codes))
+        return ScaledCodes(joined_codes, joined(scales, joined_codes))
 
-    def _rescaled(self, source: Dequantized, fn: str, factor: Node) -> Blocked:
+    def _rescaled(self, source: ScaledCodes, fn: str, factor: Node) -> Blocked:
         shape, factors = source.codes.shape, self._as_blocked(factor)
         if source.scale:
             values, block = align([source.scale, factors], shape)
