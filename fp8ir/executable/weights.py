@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fp8ir.ir import Concat, Graph, Matmul, Node, Opaque, Param, Relayout, Target, View, storage, walk
 from fp8ir.ir.graph import expressions
-from fp8ir.ir.size import symbols
+from fp8ir.ir.size import symbol, symbols
 
 
 class Split(NamedTuple):
@@ -83,6 +83,8 @@ def _worth_keeping(graph: Graph, weights: set[Param], target: Target) -> set[Nod
     def names(node: Node) -> set[str]:
         return {name for each in expressions(node) for name in symbols(each)}
 
+    # The graph of what is kept takes only weights, so each must give its own symbols their values.
+    weights = {w for w in weights if set(map(symbol, names(w))) <= {*w.shape, *w.type.strides}}
     source_size: dict[Node, int] = {weight: size(weight) for weight in weights}
     own_symbols: dict[Node, set[str]] = {weight: names(weight) for weight in weights}
     found = set()

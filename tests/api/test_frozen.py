@@ -96,3 +96,12 @@ def test_capture_and_other_streams(warm, made):
     x.copy_(codes("cuda", 4, 64))
     graph.replay()
     assert torch.equal(y, x.float() @ w.float())
+
+
+def test_a_weight_whose_size_follows_from_the_token_count():
+    graph = fp8ir.parse("""func @f(%x: f32[m], %a: e4m3[4,2*m], %w: e4m3[2*m,16]) {
+        %y = matmul %a, %w
+        return %x, %y
+    }""")
+    a, w = (torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((4, 16), (16, 16)))
+    assert fp8ir.compile(graph, "emulator", frozen=True)(torch.ones(8), a, w)[1].unique().tolist() == [16]
