@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp8ir
+from fp8ir.ir import Scatter
 from fp8ir.measure.accuracy import worst_snr
 from tests.dynamo.harness import cases, fp8_matmuls, in_pytorch, nodes_of
 from tests.models import tiny
@@ -41,7 +42,8 @@ def test_generate_gives_the_same_tokens(backend, device, cache):
     model.forward = torch.compile(model.forward, backend=backend, mode=mode, fullgraph=True)
     assert torch.equal(model.generate(prompt, **options), want)
     assert len(backend.traces) <= 3
-    assert in_pytorch(backend).count("index_copy_") == 2 * (cache == "static")
+    generated = [x for plan in backend.plans for x in nodes_of(plan.graph) if isinstance(x, Scatter)]
+    assert in_pytorch(backend).count("index_copy_") + len(generated) == 2 * (cache == "static")
 
 
 @torch.no_grad()

@@ -106,12 +106,12 @@ class Partition:
         return self._open[key]
 
     def _host(self, node: Node, wave: int) -> Rows | None:
-        """A space of pointwise work's own size: one that computes it anyway, or else any that is not kept apart."""
-        spaces = self._reducing.get((wave, node.type.numel), {})
+        """A space of pointwise work's own size. One of large tensors must compute it anyway, or read what it reads."""
         reading = {region.space for region in self.readers[node] if region and region.wave == wave}
-        return max(
-            (space for space in spaces if space in reading or not space.large), key=reading.__contains__, default=None
-        )
+        read = {x for operand in node.operands for x in self.placement.cuts[storage(operand)[0]]}
+        spaces = self._reducing.get((wave, node.type.numel), {})
+        fitting = (space for space in spaces if space in reading or space.large & read or not space.large)
+        return max(fitting, key=reading.__contains__, default=None)
 
 
 def partition(graph: Graph, target: Target) -> Partition:
