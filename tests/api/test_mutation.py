@@ -129,4 +129,5 @@ def test_a_scatter_into_an_argument_copies_nothing(backend):
     fast, inputs = fp8ir.compile(fn, backend), (torch.zeros(4, 2), torch.tensor([2]), torch.ones(1, 2))
     assert fp8ir.check(fast, *inputs).results and not inputs[0].any()
     assert fast(*inputs).tolist() == [2, 2] and inputs[0][:, 0].tolist() == [0, 0, 2, 0]
-    assert "aten.index_copy_." in str(fast.plan(*inputs).graph)
+    plan = str(fast.plan(*inputs).graph)
+    assert "= scatter " in plan and "overwrites = [[0, 0]]" in plan if backend == "emulator" else "index_copy_." in plan
