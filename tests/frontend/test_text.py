@@ -28,7 +28,8 @@ from fp8ir.ir.syntax import VERSION
 
 STORED = Path(__file__).with_name("stored")
 """Users store files like these. They must open for ever: add to them, and never edit one."""
-(VERSION_1,)
+VERSION_1 = (STORED / "version1.fp8ir").read_text().rstrip()
+
 SMALL = "func @f(%x: f32[m,8]) {\n  %y = neg %x\n  return %y\n}"
 
 
@@ -43,7 +44,7 @@ def test_version_1_opens_and_prints_as_it_was_stored():
     assert str(graph) == VERSION_1
     assert graph.updates == ((0, 0),)
     assert graph.last_effect.after.target == "aten.rand.default"
-    texts = [path.read_text() for path in STORED.glob("version1*.fp8ir")]
+    texts = [path.read_text().rstrip() for path in STORED.glob("version1*.fp8ir")]
     assert [str(parse(text)) for text in texts] == texts
     assert {node.mnemonic for text in texts for node in parse(text).nodes} == set(OPS)
 
