@@ -19,5 +19,6 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def same_start():
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("highest")  # torchao lowers it, which would blur later tests' references
