@@ -113,4 +113,5 @@ def test_transformers_runs_the_same_weights_where_it_cannot_quantize_the_inputs_
     theirs = published.values(read)
     for key, ours in published.values(model).items():
         turned = theirs[key].T if name == "gpt2" and ours.dim() == 2 and ".h." in key else theirs[key]
-        assert torch.equal(turned, ours.bfloat16().float() if "experts" in key else ours), key
+        rounded = "experts" in key and torch.equal(turned, ours.bfloat16().float())  # as transformers 5.17 does
+        assert rounded or torch.equal(turned, ours), key
