@@ -98,6 +98,7 @@ class ProductConfig(Config):
 
 @dataclass(frozen=True)
 class GemmConfig(ProductConfig):
+    height: int
     width: int  # columns of the accumulator, over all panels
     promoted: bool
     cluster: int  # blocks, one above the other, that share the right operand's loads
@@ -111,19 +112,31 @@ class GemmConfig(ProductConfig):
     groups: int = 0  # of a grouped matmul
     groups_rows: bool = False  # else they divide K
 
-    threads, blocks_per_sm = 3 * WARPGROUP, 1
-    height = 128
+    blocks_per_sm = 1
     warp_rows = 16
     band_rows = 2048  # to go down before the next column of tiles, so that the running blocks share operands in L2
+
+    @property
+    def multiplying_warps(self) -> int:
+        return self.height // self.warp_rows
+
+    @property
+    def threads(self) -> int:  # type: ignore[override]
+        return WARPGROUP + self.multiplying_warps * WARP
 
     @property
     def panel_width(self) -> int:
         return self.width // self.panels
 
     @property
+    def halves(self) -> bool:
+        """Whether a tile may be half as wide, as those of a last wave are that would leave most SMs idle."""
+        return self.panel_width == 256
+
+    @property
     def right_boxes(self) -> int:
         """The loads that a stage of the right operand takes."""
-        return max(self.panels, self.cluster)
+        return max(self.panels, self.cluster, 1 + self.halves)
 
     @property
     def right_box_rows(self) -> int:
@@ -148,6 +161,10 @@ class GemmConfig(ProductConfig):
     @property
     def serving_warps(self) -> int:
         return 1 if self.scaled else 3
+
+    @property
+    def groups_k(self) -> bool:
+        return self.groups > 0 and not self.groups_rows
 
     @property
     def stacks_rows(self) -> bool:
@@ -181,7 +198,7 @@ class GemmConfig(ProductConfig):
 
     @property
     def tensor_maps(self) -> int:
-        return 1 + self.panels + self.boxed_results + self.boxed_inputs
+        return 2 + self.panels + self.boxed_results + self.boxed_inputs
 
     @property
     def scale_bytes(self) -> int:

@@ -35,7 +35,7 @@ class TensorMap(NamedTuple):
     rows: Size
     columns: Size
     pitch: Size  # bytes
-    box_rows: int
+    box_rows: Size
     box_columns: int
     batches: Size = 1
     batch_pitch: Size = 0  # bytes

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8ir.backends.cuda.lowering import tiling
 from tests.backends.cuda import blocks
 from tests.backends.cuda.blocks import (
     BF16,
@@ -58,12 +57,6 @@ def test_any_shape(m, k, n):
 @pytest.mark.parametrize(("m", "k", "n"), [(16, 512, 256), (300, 128, 96), (4100, 640, 4096), (9000, 384, 2048)])
 def test_fast_accumulation(m, k, n):
     exact(partial(matmul, out=BF16, use_fast_accum=True), *operands(m, k, n))
-
-
-@pytest.mark.parametrize("width", tiling.WIDTHS)
-def test_every_tile_width(width, monkeypatch):
-    monkeypatch.setattr(tiling, "WIDTHS", (width,))
-    exact(lambda x, *rest: x + matmul(*rest, BF16), randn(4500, 1000), *operands(4500, 256, 1000), dynamic=False)
 
 
 @pytest.mark.parametrize("m", FEW_AND_MANY)

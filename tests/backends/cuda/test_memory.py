@@ -104,9 +104,8 @@ def test_compute_sanitizer_finds_nothing(tool):
     """API errors are off, for cuda-bindings asks the driver for functions that it may lack.
 
     racecheck cannot follow one lane's arriving at a barrier for its warp, which is how block scales are handed over.
-    And where groups divide K, two warpgroups clear the same bytes of an operand, which is a race, if a harmless one.
     """
-    flagged = ("many rows, block scales", "many tiles, block scales", "groups along K")
+    flagged = ("many rows, block scales", "many tiles, block scales")
     names = [name for name in ragged.PROGRAMS if tool != "racecheck" or name not in flagged]
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=fp8ir_"]
     run = subprocess.run(

@@ -40,6 +40,11 @@ def unset_sums(columns: int) -> Fragment:
     return each(lambda _: Scalar(F32(ir.Undefined)), zero_sums(columns))
 
 
+@staged
+def widened(sums: Fragment, columns: int) -> Fragment:
+    return np.concatenate([sums, unset_sums(columns)[:, :, sums.shape[2] :]], axis=2)
+
+
 def _in_register_order(sums: Fragment) -> list[Scalar]:
     return list(sums.transpose(2, 0, 1, 3).flat)
 

@@ -84,8 +84,9 @@ class EpilogueEmitter(Emitter):
         It also asks L2 for those rows of the matrices that the epilogue reads.
         """
         rows = self._problem.rows(range(STAGED_RUN), 1, tile)
-        starts = range(0, self._tile[COLUMN], PREFETCH_STEP)
-        emitter = Emitter(self.region, Frame(rows, replace(self.frame.columns, starts=tuple(starts))))
+        starts = tuple(range(0, self._tile[COLUMN], PREFETCH_STEP))
+        columns = replace(self.frame.columns, starts=starts, exact=False)  # half a tile may end at the last one
+        emitter = Emitter(self.region, Frame(rows, columns))
         for element in self.loads:
             emitter.emit(emitter.prefetch(*element))
         self.fill(emitter, rows, "entry")

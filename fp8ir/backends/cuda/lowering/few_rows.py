@@ -81,7 +81,7 @@ def lower_few_rows(region: Region) -> Kernel:
         "gated": config.panels > 1,
     }
     summary = ", ".join([f"few-rows gemm, up to {tokens} rows", *(name for name in features if features[name])])
-    left = maps[0] if has_prologue else model.left_map(padded)  # the first place is unused, but keeps the numbering
+    left = maps[0] if has_prologue else model.left_map(model.m)  # the first place is unused, but keeps the numbering
     return region.kernel(config, functions, CALL, starts[-1] * config.cluster, summary, config.cluster, [left, *maps])
 
 

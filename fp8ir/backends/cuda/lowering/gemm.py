@@ -37,7 +37,8 @@ def _lower(problem: Problem, config: GemmConfig, boxed: Boxed) -> Kernel:
     for node, name in region.outputs:
         emitter.store_result(node, name)
     config = _fit(replace(config, table_bytes=emitter.table_end), problem)
-    maps = [problem.left_map(config.height), *problem.panel_maps(config.right_box_rows), *boxed.maps(problem, config)]
+    maps = [problem.left_map(config.height), *problem.panel_maps(config.right_box_rows)]
+    maps += [*boxed.maps(problem, config), problem.left_map((problem.m - 1) % config.height + 1)]
     scaled_rows = problem.rows(range(0, config.height, WARP), 1, height)
     scaled_columns = axis(COLUMN, problem.n, "column + own_column", range(0, part, WARP), 1, config.panel_width)
     scaled = scaled_rows, scaled_columns if config.column_scales else None
@@ -52,7 +53,8 @@ def _lower(problem: Problem, config: GemmConfig, boxed: Boxed) -> Kernel:
         problem.function("epilogue", f"{EPILOGUE_PARAMETERS}, boxed, box", emitter.lines),
     ]
     down = ceil_div(problem.m, height) * problem.batches + problem.groups * config.groups_rows
-    clusters = minimum(down * ceil_div(problem.n, config.panel_width), region.target.sm_count // config.cluster)
+    tiles = down * ceil_div(problem.n, config.panel_width)
+    clusters = minimum(tiles * (1 + config.halves), region.target.sm_count // config.cluster)
     summary = f"{'grouped ' if problem.groups else 'batched ' * config.batched}gemm"
     summary += f", {problem.matmul.accumulate}"
     summary += ", block scales" * bool(problem.matmul.k_blocks) + ", gated" * (config.panels > 1)

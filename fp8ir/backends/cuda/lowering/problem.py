@@ -60,7 +60,7 @@ class Problem:
     def extents(self) -> str:
         return self.region.function("extents", "", [f"return {self.m}, {self.n}, {self.k}, {self.batches}"])
 
-    def left_map(self, box_rows: int) -> TensorMap:
+    def left_map(self, box_rows: Size) -> TensorMap:
         return self._operand_map(self.matmul.a, -2, 0, self.m, box_rows)
 
     def panel_maps(self, box_rows: int) -> list[TensorMap]:
@@ -73,7 +73,7 @@ class Problem:
         argument = self.region.body.params.index(codes)
         return TensorMap(argument, offset + first * pitch, 1, self.n, self.k, pitch, box_rows, LINE)
 
-    def _operand_map(self, operand: Node, outer: int, first: Size, rows: Size, box_rows: int) -> TensorMap:
+    def _operand_map(self, operand: Node, outer: int, first: Size, rows: Size, box_rows: Size) -> TensorMap:
         (owner, offset), size = storage(operand), operand.dtype.itemsize
         pitch = operand.type.strides[outer] * size if operand.shape[outer] != 1 else ALIGNED
         batches = (operand.shape[0], operand.type.strides[0] * size) if is_stack(operand) else (1, 0)

@@ -1,6 +1,7 @@
 """The large matmul's tiles, from a model of what the busiest SM does. Its constants are fitted on an H100."""
 
 from dataclasses import replace
+from itertools import product
 
 from fp8ir.backends.cuda.config import SHARED_LIMIT, GemmConfig
 from fp8ir.backends.cuda.lowering.boxes import Boxed
@@ -10,14 +11,18 @@ from fp8ir.ir.size import ceil_div, maximum, minimum
 from fp8ir.ir.target import K_STEP, MANY, RANGE_ENDS
 
 WIDTHS = (32, 64, 96, 128, 160, 192, 256)
+HEIGHTS = (128, 64)
+CLUSTERS = (1, 2)
 WIDEST_PARTIAL = 160
 """Columns of partial sums that fit in the registers beside as many promoted ones."""
 LEAST_STAGES = 3
 MOST_TILINGS, TOLERATED, SAMPLES = 3, 1.08, 24
 
 # In cycles of one SM.
-STEP_CYCLES, CYCLES_A_COLUMN, TILE_CYCLES, EPILOGUE_CYCLES_A_COLUMN, CLUSTER_CYCLES = 60, 4, 700, 5, 4000
-SM_BYTES_A_CYCLE, L2_BYTES_A_CYCLE = 46, 4700
+STEP_CYCLES = {128: (60, 16), 64: (110, 9)}
+"""By height: for a step, and for each four of its columns. A lone warpgroup cannot hide its promotion."""
+TILE_CYCLES, EPILOGUE_CYCLES_A_COLUMN, CLUSTER_CYCLES = 500, 5, 2500
+SM_BYTES_A_CYCLE, L2_BYTES_A_CYCLE = 66, 5000
 
 
 def tilings(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
@@ -49,43 +54,48 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
         down = maximum(down + problem.groups // 3, minimum(m, problem.groups))
     elif problem.groups:
         k = k // problem.groups + K_STEP
-    tiles = down * -(-region.estimate(problem.n) // config.panel_width)
-    waves = ceil_div(tiles, region.target.sm_count // config.cluster)
-    from_l2 = tiles * (config.cluster_height + config.width) * K_STEP
-    step = max(STEP_CYCLES + CYCLES_A_COLUMN * config.width, config.stage_bytes // SM_BYTES_A_CYCLE)
+    tiles = down * ceil_div(region.estimate(problem.n), config.panel_width)
+    clusters = region.target.sm_count // config.cluster
+    waves = ceil_div(tiles, clusters)
+    # A last wave of half tiles takes five eighths of the time.
+    eighths = 8 * waves - 3 * (2 * waves - ceil_div(2 * tiles, clusters)) * config.halves
+    # Blocks that ask for the same rows at the same time share a read, and with narrow tiles many do.
+    from_l2 = tiles * (config.cluster_height * min(config.width + 64, 256) // 256 + config.width) * K_STEP
+    fixed, for_four = STEP_CYCLES[config.height]
+    step = max(fixed + for_four * config.width // 4, config.stage_bytes // SM_BYTES_A_CYCLE)
     # Even when L2 is not the bound, its traffic takes power from the tensor cores.
-    a_step_of_all = maximum(waves * step, from_l2 // L2_BYTES_A_CYCLE) + from_l2 // (6 * L2_BYTES_A_CYCLE)
+    a_step_of_all = maximum(eighths * step // 8, from_l2 // L2_BYTES_A_CYCLE) + from_l2 // (6 * L2_BYTES_A_CYCLE)
     finish = EPILOGUE_CYCLES_A_COLUMN * config.width + problem.epilogue_work * config.panel_width + TILE_CYCLES
-    return a_step_of_all * -(-k // K_STEP) + waves * finish + CLUSTER_CYCLES * (config.cluster - 1)
+    return a_step_of_all * -(-k // K_STEP) + eighths * finish // 8 + CLUSTER_CYCLES * (config.cluster - 1)
 
 
 def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
     matmul, panels = problem.matmul, len(problem.panels)
     found = []
-    for width in WIDTHS:
+    for height, width, cluster in product(HEIGHTS, WIDTHS, CLUSTERS):
         parts = 2 if width > WIDEST_PARTIAL or (matmul.k_blocks and panels == 2) else 1
-        # A scale for each column needs registers of its own.
-        if width % (32 * panels) == 0 and (width <= 128 or problem.scale_is_uniform(width // parts)):
-            found += [
-                GemmConfig(
-                    formats=f"{matmul.a.dtype}.{matmul.b.dtype}",
-                    panels=panels,
-                    stages=0,
-                    table_bytes=0,
-                    k_group=problem.k_group,
-                    width=width,
-                    promoted=matmul.accumulate is Accumulate.PROMOTED,
-                    cluster=cluster,
-                    box_itemsize=boxed.itemsize,
-                    boxed_results=len(boxed.results),
-                    boxed_inputs=len(boxed.inputs),
-                    parts=parts,
-                    scaled=bool(matmul.k_blocks),
-                    column_scales=0 if problem.scale_is_uniform(width // parts) else width // parts,
-                    batched=problem.batched,
-                    groups=problem.groups,
-                    groups_rows=matmul.groups_rows,
-                )
-                for cluster in (1, 2)
-            ]
+        uniform = problem.scale_is_uniform(width // parts)
+        # A scale for each column needs registers of its own. Narrow tiles lose more by waiting than a cluster saves.
+        if width % (32 * panels) == 0 and (cluster == 1 if width <= 128 else height == 128 and uniform):
+            config = GemmConfig(
+                formats=f"{matmul.a.dtype}.{matmul.b.dtype}",
+                panels=panels,
+                stages=0,
+                table_bytes=0,
+                k_group=problem.k_group,
+                height=height,
+                width=width,
+                promoted=matmul.accumulate is Accumulate.PROMOTED,
+                cluster=cluster,
+                box_itemsize=boxed.itemsize,
+                boxed_results=len(boxed.results),
+                boxed_inputs=len(boxed.inputs),
+                parts=parts,
+                scaled=bool(matmul.k_blocks),
+                column_scales=0 if uniform else width // parts,
+                batched=problem.batched,
+                groups=problem.groups,
+                groups_rows=matmul.groups_rows,
+            )
+            found.append(config)
     return found

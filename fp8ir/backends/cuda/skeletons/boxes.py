@@ -34,6 +34,11 @@ def _is_boxed(config: GemmConfig, tile: Any, top: Any) -> Any:
     return not config.stacks_rows or tile.row + top + config.box_rows <= tile.row_end
 
 
+@device
+def _chunks(config: GemmConfig, tile: Any) -> Any:
+    return config.chunks if tile.whole else config.chunks // 2
+
+
 def box_movers(config: GemmConfig) -> tuple[Any, Any]:
     """For a serving warp, to load and to store the boxes of its chunks. Each of its first lanes has a box of each."""
 
@@ -56,7 +61,7 @@ def box_movers(config: GemmConfig) -> tuple[Any, Any]:
         """Each chunk leaves as soon as it is written, while the ring is full. It returns after the last."""
         for first in range(0, config.chunks, config.serving_warps):
             at, corner, top = find(tile, first + warp, m)
-            if first + warp < config.chunks and top < config.height and _is_boxed(config, tile, top):
+            if first + warp < _chunks(config, tile) and top < config.height and _is_boxed(config, tile, top):
                 pipeline.wait(written(config, first + warp), turn)
                 pipeline.publish_writes()  # those of the epilogue, which the barrier has ordered before this
                 for number in range(config.boxed_results):
@@ -78,11 +83,12 @@ def finisher(config: GemmConfig, epilogue: Any) -> Any:
         first = tensor_cores.columns_of(sums, chunk, config.chunk)
         second = tensor_cores.columns_of(sums, chunk + chunks * (config.panels - 1), config.chunk)
         own_row, own_column = div(lane, 4), mod(lane, 4) * 2
-        epilogue(
-            args, tile.group, tile.row + top + own_row, tile.row_end, tile.column + left + own_column,
-            top + own_row, left + own_column, shared_start() + config.tables_at, first, second,
-            _is_boxed(config, tile, top), _box_at(config, chunk, top),
-        )  # fmt: skip
+        if chunk < _chunks(config, tile):
+            epilogue(
+                args, tile.group, tile.row + top + own_row, tile.row_end, tile.column + left + own_column,
+                top + own_row, left + own_column, shared_start() + config.tables_at, first, second,
+                _is_boxed(config, tile, top), _box_at(config, chunk, top),
+            )  # fmt: skip
         pipeline.arrive(written(config, chunk))
 
     return unrolled(device(finish_chunk), chunks)

@@ -9,7 +9,7 @@ no atomics, and the same bits on every run. Matmuls of one left operand share th
 from collections.abc import Callable
 from typing import Any
 
-from fp8ir.backends.cuda.config import STAGED_RUN, WARP, WARPGROUP, FewRowsConfig
+from fp8ir.backends.cuda.config import LINE, STAGED_RUN, WARP, WARPGROUP, FewRowsConfig
 from fp8ir.backends.cuda.device import pipeline, tensor_cores, threads
 from fp8ir.backends.cuda.device.arithmetic import indices
 from fp8ir.backends.cuda.device.memory import load, of_block, prefetch, shared, shared_start, store
@@ -60,7 +60,7 @@ def few_rows(
         threads.sync_block(config.cluster)
         if warp >= FIRST_LOADING_WARP:
             if threads.is_elected():
-                load_range(1 + group * config.panels, column, ring * config.ring_stages, first, last)
+                load_range(1 + group * config.panels, column, m, ring * config.ring_stages, first, last)
             return
         if warp == FILLING_WARP:
             entry = mod(thread, WARP) * STAGED_RUN
@@ -100,25 +100,27 @@ def few_rows(
 
 
 @staged
-def _load_weights(config: FewRowsConfig, slot: Number, first_map: Any, step: Any, column: Any) -> None:
-    pipeline.expect_bytes(full(config, slot), config.stage_bytes)
+def _load_weights(config: FewRowsConfig, slot: Number, first_map: Any, step: Any, column: Any, m: Any) -> None:
+    """The tokens' boxes have only `m` rows, as TMA is slow to fill those past the end with zeros."""
+    token_bytes = 0 if config.resident_steps else m * (LINE * config.token_itemsize)
+    pipeline.expect_bytes(full(config, slot), config.panels * config.weight_bytes + token_bytes)
     for panel in range(config.panels):
         to, source = stage_at(config, slot) + panel * config.weight_bytes, pipeline.tensor_map(first_map + panel)
         pipeline.load_box_once(to, source, (step * K_STEP, column, 0), full(config, slot))
 
 
 def _loader(config: FewRowsConfig) -> Any:
-    def load_range(first_map: Any, column: Any, first_slot: Any, first: Any, last: Any) -> None:
+    def load_range(first_map: Any, column: Any, m: Any, first_slot: Any, first: Any, last: Any) -> None:
         pipeline.prefetch_map(pipeline.tensor_map(0 if config.early_steps else first_map))
         pipeline.prefetch_map(pipeline.tensor_map(first_map + config.panels - 1 if config.resident_steps else 0))
         for step in range(first, min(last, first + config.early_steps)):
-            _load_weights(config, first_slot + step - first, first_map, step, column)
+            _load_weights(config, first_slot + step - first, first_map, step, column, m)
         threads.wait_for_previous_kernel()
         slot, phase = int32(0), int32(0)
         for step in range(first, last):
             if step >= first + config.early_steps:
                 pipeline.wait(empty(config, first_slot + slot), phase ^ 1)
-                _load_weights(config, first_slot + slot, first_map, step, column)
+                _load_weights(config, first_slot + slot, first_map, step, column, m)
             if not config.resident_steps:
                 to = stage_at(config, first_slot + slot) + config.panels * config.weight_bytes
                 for box in range(config.token_itemsize):

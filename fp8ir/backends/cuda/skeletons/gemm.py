@@ -1,6 +1,6 @@
-"""The large matmul: persistent blocks of three warpgroups, each with a role.
+"""The large matmul: persistent blocks of two or three warpgroups, each with a role.
 
-The second and third each multiply 64 rows of the tile; while one promotes its sums, the other has the tensor cores.
+Those after the first each multiply 64 rows of the tile; while one promotes its sums, the other has the tensor cores.
 They never wait for global memory: the first warpgroup does that for them. One of its threads keeps the ring full. Its
 other three warps serve the epilogue, unless two of them are needed to put scales into the ring.
 """
@@ -19,7 +19,6 @@ from fp8ir.backends.cuda.skeletons.ring import advance, empty, full, init_ring, 
 from fp8ir.backends.cuda.skeletons.tiles import group_table, tile_order
 from fp8ir.ir.target import K_STEP
 
-MULTIPLYING_WARPS = 8
 PREFETCHED_STEPS = 2
 """Of the right operand, asked of L2 while the previous kernel ends."""
 
@@ -35,63 +34,65 @@ def gemm(
     fill_columns: Any,
     epilogue: Any,
 ) -> Callable[..., None]:
-    """The tensor maps are the left operand, each panel's right operand, the boxed results, then the boxed inputs."""
+    """The tensor maps are the left operand, each panel's right operand, the boxed results, the boxed inputs, and
+    then the left operand again, with the rows of its last tile for a box.
+    """
     fill_groups, (count_tiles, find_tile) = group_table(config, group_end), tile_order(config)
     load_tile, serve_tile = _loader(config, layers), _server(config, fill_rows, fill_columns)
     multiply_tile, stage_scales = multiplier(config), scale_stager(config, *scales)
     pass_tile, finish_tile, grouped = passer(config), finisher(config, epilogue), config.groups > 0
-    stacked = grouped or config.batched
+    stacked, trades_registers = grouped or config.batched, config.height > GROUP_ROWS
 
     def kernel(args: Any) -> None:
         sizes, number, stride = extents(args), special("ctaid.x"), special("nctaid.x")
         thread, warp = special("tid.x"), threads.warp_index()
         if thread == 0:
-            init_ring(config, 1 + config.scaled, MULTIPLYING_WARPS * config.cluster)
+            init_ring(config, 1 + config.scaled, config.multiplying_warps * config.cluster)
             pipeline.init_barrier(full(config, config.stages), config.serving_warps * WARP + config.loaded_boxes)
             for chunk in range(config.chunks):
-                pipeline.init_barrier(written(config, chunk), MULTIPLYING_WARPS * WARP)
+                pipeline.init_barrier(written(config, chunk), config.multiplying_warps * WARP)
             pipeline.publish_barriers()
         elif warp == 1 and thread < WARP + config.tensor_maps:
             pipeline.prefetch_map(pipeline.tensor_map(thread - WARP))
         threads.sync_block(config.cluster)
         if not stacked and warp == 0 and thread < config.right_boxes * PREFETCHED_STEPS:
-            tile, part = find_tile(sizes, number), mod(thread, config.right_boxes)
-            corner = (
-                div(thread, config.right_boxes) * K_STEP,
-                tile.column + part * config.right_box_rows * (2 - config.panels),
-                0,
-            )
-            if tile.row == 0 and corner[0] < tile.k_end:
-                pipeline.prefetch_box(pipeline.tensor_map(1 + part * (config.panels - 1)), corner)
+            tiles, uncut = count_tiles(sizes)
+            tile, part = find_tile(sizes, uncut, min(number, tiles - 1)), mod(thread, config.right_boxes)
+            (source, column), k = _right_box(config, tile, part), div(thread, config.right_boxes) * K_STEP
+            if tile.row == 0 and k < tile.k_end and (part == 0 or tile.whole):
+                pipeline.prefetch_box(source, (k, column, 0))
         threads.wait_for_previous_kernel()
         threads.let_next_kernel_start()
         if grouped:
             if warp == 0:
                 fill_groups(args, sizes[0] if config.groups_rows else sizes[2])
             threads.sync_block(1)
-        tiles, slot, phase, turn = count_tiles(sizes), int32(0), int32(0), int32(0)
+        (tiles, uncut), slot, phase, turn = count_tiles(sizes), int32(0), int32(0), int32(0)
         if warp < 4:
-            pipeline.set_registers("dec", 56)
+            if trades_registers:
+                pipeline.set_registers("dec", 56)
             if warp == 0:
                 if threads.is_elected():
                     while number < tiles:
-                        slot, phase = load_tile(args, find_tile(sizes, number), slot, phase)
+                        slot, phase = load_tile(args, find_tile(sizes, uncut, number), sizes[0], slot, phase)
                         number = int32(number + stride)
             elif warp <= config.serving_warps:
                 while number < tiles:
-                    serve_tile(args, find_tile(sizes, number), warp - 1, turn, sizes[0])
+                    serve_tile(args, find_tile(sizes, uncut, number), warp - 1, turn, sizes[0])
                     number, turn = int32(number + stride), int32(turn ^ 1)
                 pipeline.wait_for_stores()
             else:
                 while number < tiles:
-                    slot, phase = stage_scales(args, find_tile(sizes, number), mod(warp, 2), slot, phase)
+                    slot, phase = stage_scales(args, find_tile(sizes, uncut, number), mod(warp, 2), slot, phase)
                     number = int32(number + stride)
         else:
-            pipeline.set_registers("inc", 224)
+            if trades_registers:
+                pipeline.set_registers("inc", 224)
             own = int32(warp - 4)
             while number < tiles:
-                tile = find_tile(sizes, number)
-                if from_first_lane(tile.row + div(own, 4) * GROUP_ROWS < tile.row_end):
+                tile = find_tile(sizes, uncut, number)
+                # Where groups divide K, each warpgroup has its part of the right operand to clear.
+                if config.groups_k or from_first_lane(tile.row + div(own, 4) * GROUP_ROWS < tile.row_end):
                     sums, slot, phase = multiply_tile(tile, own, slot, phase)
                     pipeline.wait(full(config, config.stages), turn)
                     finish_tile((args, tile, sums, own))
@@ -107,27 +108,36 @@ def gemm(
     return kernel
 
 
+@device
+def _right_box(config: GemmConfig, tile: Any, part: Any) -> tuple[Any, Any]:
+    """The tensor map and the first column of one of a stage's loads: a panel, or a part of the only one."""
+    column = tile.column + part * config.right_box_rows * (2 - config.panels)
+    return pipeline.tensor_map(1 + part * (config.panels - 1)), column
+
+
 def _loader(config: GemmConfig, layers: Any) -> Any:
-    def load_tile(args: Any, tile: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
-        """In a cluster, each block loads half of the right operand, for both."""
-        rank = mod(special("ctaid.x"), config.cluster)
-        left, first_panel, second_panel = layers(args, tile.group)
+    def load_tile(args: Any, tile: Any, m: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
+        """In a cluster, each block loads half of the right operand, for both.
+
+        TMA is slow to fill rows past a matrix's end with zeros, so those keep whatever the stage held.
+        """
+        rank, (left, first_panel, second_panel) = mod(special("ctaid.x"), config.cluster), layers(args, tile.group)
+        rows = config.height if config.groups_rows else int32(min(max(m - tile.row, 0), config.height))
+        left_map = pipeline.tensor_map(0 if rows == config.height else config.tensor_maps - 1)
+        lines = rows + (config.width if tile.whole else config.width // 2)
         for k in range(div(tile.k_start, K_STEP) * K_STEP, tile.k_end if tile.k_end > tile.k_start else 0, K_STEP):
             at, landed = stage_at(config, slot), full(config, slot)
             pipeline.wait(empty(config, slot), phase ^ 1)
-            pipeline.expect_bytes(landed, config.stage_bytes)
-            pipeline.load_box(at, pipeline.tensor_map(0), (k, tile.row, left), landed)
+            pipeline.expect_bytes(landed, lines * K_STEP)
+            if rows > 0:
+                pipeline.load_box(at, left_map, (k, tile.row, left), landed)
             for turn in range(config.right_boxes // config.cluster):
                 part = rank + turn
-                source = pipeline.tensor_map(1 + part * (config.panels - 1))
-                corner = (
-                    k,
-                    tile.column + part * config.right_box_rows * (2 - config.panels),
-                    second_panel if part else first_panel,
-                )
-                pipeline.load_box(
-                    at + (config.height + part * config.right_box_rows) * K_STEP, source, corner, landed, config.cluster
-                )
+                if part == 0 or tile.whole:
+                    to = at + (config.height + part * config.right_box_rows) * K_STEP
+                    source, column = _right_box(config, tile, part)
+                    layer = second_panel if part else first_panel
+                    pipeline.load_box(to, source, (k, column, layer), landed, config.cluster)
             slot, phase = advance(slot, phase, config.stages)
         return slot, phase
 
@@ -140,11 +150,11 @@ def _server(config: GemmConfig, fill_rows: Any, fill_columns: Any) -> Any:
     def serve_tile(args: Any, tile: Any, warp: Any, turn: Any, m: Any) -> None:
         """Prepare the epilogue's tables and boxes while the products run, and afterwards send its result away."""
         lane, tables = special("laneid"), shared_start() + config.tables_at
-        if warp == config.serving_warps - 1:
+        if warp == config.serving_warps - 1 and lane * STAGED_RUN < config.height:
             fill_rows(args, tile.group, tile.row + lane * STAGED_RUN, tile.column, lane * STAGED_RUN, tables)
         for start in range(0, config.panel_width, config.serving_warps * WARP * STAGED_RUN):
             first = int32(start + (warp * WARP + lane) * STAGED_RUN)
-            if first < config.panel_width:
+            if first < (config.panel_width if tile.whole else config.panel_width // 2):
                 fill_columns(args, tile.group, tile.column + first, first, tables)
         pipeline.wait_for_stores()
         load_boxes(tile, warp, m)

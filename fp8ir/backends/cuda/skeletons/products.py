@@ -131,7 +131,7 @@ def _clear_outside(tile_at: Number, rows: int, start: Number, end: Number) -> No
 
 def _promoting_multiplier(config: GemmConfig) -> Any:
     width, last_k, two_parts = config.width // config.parts, K_STEP - config.k_group, config.parts == 2
-    groups_k, second_at = config.groups > 0 and not config.groups_rows, width * K_STEP
+    second_at, own_columns = width * K_STEP, config.width * GROUP_ROWS // config.height
     if config.column_scales:
         get_scales = device(lambda at, warp: (_row_scales(config, at, warp), _column_scales(config, at)))
     elif config.scaled:
@@ -141,19 +141,19 @@ def _promoting_multiplier(config: GemmConfig) -> Any:
 
     def multiply_tile(tile: Any, warp: Any, slot: Any, phase: Any) -> tuple[Any, Any, Any]:
         sums, partial = tensor_cores.zero_sums(config.width), tensor_cores.unset_sums(width)
-        first, last = _steps(tile)
+        (first, last), whole = _steps(tile), not config.halves or from_first_lane(tile.whole)
         for step in range(first, last):
             a = stage_at(config, slot) + div(warp, 4) * GROUP_ROWS * K_STEP
             b = stage_at(config, slot) + config.height * K_STEP
             pipeline.wait(full(config, slot), phase)
-            if groups_k and (step == first or step == last - 1):
+            if config.groups_k and (step == first or step == last - 1):
                 start, end = tile.k_start - step * K_STEP, tile.k_end - step * K_STEP
                 _clear_outside(a, GROUP_ROWS, start, end)
-                _clear_outside(b, config.width, start, end)  # both warpgroups do, with the same result
+                _clear_outside(b + div(warp, 4) * own_columns * K_STEP, own_columns, start, end)
                 pipeline.publish_writes()
-                threads.sync_threads(1 + div(warp, 4), WARPGROUP)
+                threads.sync_threads(1, config.multiplying_warps * WARP)
             for k in range(0, K_STEP, config.k_group):
-                if two_parts:
+                if two_parts and whole:
                     scales = get_scales(_scales_at(config, slot, k, 1), warp)
                     partial = tensor_cores.products(partial, a + k, b + second_at + k, config.formats, config.k_group)
                     sums = tensor_cores.promote(sums, partial, 1, scales)
@@ -169,8 +169,10 @@ def _promoting_multiplier(config: GemmConfig) -> Any:
 
 
 def _fast_multiplier(config: GemmConfig) -> Any:
-    def multiply_tile(tile: Any, warp: Any, slot: Any, phase: Any) -> tuple[Any, Any, Any]:
-        sums = tensor_cores.unset_sums(config.width)
+    half = config.width // 2 if config.halves else config.width
+
+    @device
+    def multiply(sums: Any, tile: Any, warp: Any, slot: Any, phase: Any) -> tuple[Any, Any, Any]:
         for step in range(div(tile.k_end + K_STEP - 1, K_STEP)):
             a = stage_at(config, slot) + div(warp, 4) * GROUP_ROWS * K_STEP
             b = stage_at(config, slot) + config.height * K_STEP
@@ -179,5 +181,11 @@ def _fast_multiplier(config: GemmConfig) -> Any:
             _release(config, slot)
             slot, phase = advance(slot, phase, config.stages)
         return sums, slot, phase
+
+    def multiply_tile(tile: Any, warp: Any, slot: Any, phase: Any) -> Any:
+        if not config.halves or from_first_lane(tile.whole):
+            return multiply(tensor_cores.unset_sums(config.width), tile, warp, slot, phase)
+        sums, slot, phase = multiply(tensor_cores.unset_sums(half), tile, warp, slot, phase)
+        return tensor_cores.widened(sums, config.width), slot, phase
 
     return device(multiply_tile)

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     column: Any
     k_start: Any
     k_end: Any
+    whole: Any  # else it has only the first half of its columns
 
 
 @staged
@@ -58,17 +59,24 @@ def tile_order(config: GemmConfig) -> tuple[Any, Any]:
     tall, wide, halvings = config.cluster_height, config.panel_width, config.groups.bit_length()
     band = config.band_rows // tall
 
-    def count(extents: Any) -> Any:
+    def count(extents: Any) -> tuple[Any, Any]:
+        """All blocks' tiles, and the clusters' tiles before those that are cut in halves."""
         m, n, _, batches = extents
         down = (
             _entry(config, config.groups + 1, TILES_BEFORE) if config.groups_rows else div(m + tall - 1, tall) * batches
         )
-        return int32(down * div(n + wide - 1, wide) * config.cluster)
+        tiles, clusters = int32(down * div(n + wide - 1, wide)), div(special("nctaid.x"), config.cluster)
+        last_wave = mod(tiles, clusters)
+        halved = last_wave if config.halves and 2 * last_wave <= clusters else int32(0)
+        return int32((tiles + halved) * config.cluster), int32(tiles - halved)
 
-    def find(extents: Any, tile: Any) -> Any:
+    def find(extents: Any, uncut: Any, tile: Any) -> Any:
         """Within a matrix, clusters go down a band, then across."""
         m, n, k, _ = extents
-        number, rank = div(tile, config.cluster), mod(tile, config.cluster)
+        number, half = div(tile, config.cluster), int32(0)
+        whole = not config.halves or number < uncut
+        if not whole:
+            number, half = int32(uncut + div(number - uncut, 2)), mod(number - uncut, 2)
         down, across, group = div(m + tall - 1, tall), div(n + wide - 1, wide), int32(0)
         top, bottom, k_start, k_end = int32(0), int32(m), int32(0), int32(k)
         if config.groups_rows:
@@ -87,8 +95,9 @@ def tile_order(config: GemmConfig) -> tuple[Any, Any]:
         column, row = div(within, band), mod(within, band)
         if int32(down - above) < band:  # only the last band takes a real division
             column, row = div(within, down - above), mod(within, down - above)
-        row = int32(top + (above + row) * tall + rank * config.height)
-        column = int32(column * wide)
-        return Tile(group, row, bottom, column, k_start, k_end)
+        row = int32(top + (above + row) * tall + mod(tile, config.cluster) * config.height)
+        column = int32(column * wide + half * (wide // 2))
+        whole = not config.halves or (whole and column + wide // 2 < n)
+        return Tile(group, row, bottom, column, k_start, k_end, whole)
 
     return device(count), device(find)

@@ -1,0 +1,83 @@
+"""Each shape of the large matmul's tiles, whether or not the cost model would choose it.
+
+With tiles of 256 columns, these sizes end in a short wave, which is cut in halves, and in a column of half tiles.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+from fp8ir.backends.cuda.lowering import tiling
+from fp8ir.ir import ALL, Broadcast, Matmul, apply, transposed
+from tests.backends.cuda.blocks import BF16, exact, ints, powers_of_two
+from tests.backends.cuda.ragged import built, matmul, operands, residual
+
+pytestmark = pytest.mark.gpu
+M, K, N = 2100, 272, 1864
+
+
+def block_scaled():
+    def build(a, w, sa, sb):
+        return Matmul(a, transposed(w), sa, sb, (1, 128), (128, 128))
+
+    return built(build, ints(M, K), ints(N, K), powers_of_two(M, 3), powers_of_two(3, 15))
+
+
+def batched():
+    def build(a, w, x):
+        return apply("add", Matmul(a, transposed(w)), x)
+
+    return built(build, ints(9, 200, K), ints(9, N, K), ints(9, 200, N, dtype=BF16))
+
+
+def groups_of_rows():
+    def build(a, w, sa, sb, ends):
+        return Matmul(a, transposed(w), sa, sb, (1, ALL), (1, ALL, 1), ends=ends)
+
+    ends = torch.tensor([500, 500, 1000, 1900]).int()
+    return built(build, ints(M, K), ints(4, N, K), powers_of_two(M, 1), powers_of_two(4, 1, N), ends)
+
+
+def groups_along_k():
+    def build(a, w, ends):
+        return Matmul(Broadcast(a, (3, 680, K)), Broadcast(transposed(w), (3, K, N)), ends=ends)
+
+    return built(build, ints(680, K), ints(N, K), torch.tensor([5, 140, 270]).int())
+
+
+PROGRAMS = {
+    "residual": lambda: (residual, *operands(M, K, N), ints(M, N, dtype=BF16)),
+    "whole columns of tiles": lambda: (residual, *operands(M, K, 2048), ints(M, 2048, dtype=BF16)),
+    "fast": lambda: (partial(matmul, use_fast_accum=True), *operands(M, K, N)),
+    "unboxed": lambda: (partial(matmul, out=torch.float32), *operands(M, K, N + 1)),
+    "block scales": block_scaled,
+    "batched": batched,
+    "groups of rows": groups_of_rows,
+    "groups along K": groups_along_k,
+}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def set_choices(height, width, cluster):
+        for name, value in ("HEIGHTS", height), ("WIDTHS", width), ("CLUSTERS", cluster):
+            monkeypatch.setattr(tiling, name, (value,))
+
+    return set_choices
+
+
+@pytest.mark.parametrize("tile", [(64, 128, 1), (128, 256, 1), (128, 256, 2)], ids=str)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_kind_of_matmul(name, tile, force):
+    force(*tile)
+    assert len(exact(*PROGRAMS[name]())) == 1
+
+
+@pytest.mark.parametrize(
+    ("height", "width"),
+    [(height, width) for height in tiling.HEIGHTS for width in tiling.WIDTHS if height == 128 or width <= 128],
+)
+def test_every_tile(height, width, force):
+    force(height, width, 2 if width > 128 else 1)
+    exact(*PROGRAMS["residual"]())
