@@ -1,16 +1,13 @@
 """A graph as primitives alone, for the backends that run one op at a time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fp8ir.ir import Composite, Constant, Fusion, Graph, Map, Node, Opaque, Param, Result, View
 
 
 def as_primitives(graph: Graph) -> Graph:
     """The same graph with each composite expanded and each fusion opened."""
-    new = _inline(graph, graph.params)
-    results = tuple(new[result] for result in graph.results)
-    return replace(graph, results=results, last_effect=graph.last_effect and new[graph.last_effect])
+    return graph.mapped(_inline(graph, graph.params))
 
 
 def _inline(graph: Graph, arguments: Sequence[Node]) -> dict[Node, Node]:

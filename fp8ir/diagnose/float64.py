@@ -1,7 +1,5 @@
 """A graph without its roundings: what the program would give in float64."""
 
-from dataclasses import replace
-
 from fp8ir.ir import (
     Bitcast,
     Cast,
@@ -28,8 +26,7 @@ def in_float64(graph: Graph) -> Graph:
         with located(node.location):
             new = _widened(node, wide)
             wide[node] = cast(new, DType.f64) if not isinstance(new, Opaque) and new.dtype.is_float else new
-    results = tuple(wide[result] for result in graph.results)
-    return replace(graph, results=results, updates=(), last_effect=graph.last_effect and wide[graph.last_effect])
+    return graph.mapped(wide, updates=())
 
 
 def _widened(node: Node, wide: dict[Node, Node]) -> Node:

@@ -1,7 +1,6 @@
 """Which parameters are weights, and the split of a graph into the work on weights alone and the work of each call."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
 
 from fp8ir.ir import Concat, Graph, Matmul, Node, Opaque, Param, Relayout, Target, View, storage, walk
@@ -53,8 +52,7 @@ def split(graph: Graph, weights: Collection[int], target: Target) -> Split | Non
     """None if there is nothing to keep."""
     worth_keeping = _worth_keeping(graph, {graph.params[position] for position in weights}, target)
     worth_keeping -= {storage(result)[0] for result in graph.results}  # the caller may write to these
-    roots = [*graph.results, *filter(None, [graph.last_effect])]
-    kept = [node for node in walk(roots, worth_keeping.__contains__) if node in worth_keeping]
+    kept = [node for node in walk(graph.roots, worth_keeping.__contains__) if node in worth_keeping]
     if not kept:
         return None
     read = set(walk(kept))
@@ -69,9 +67,7 @@ def split(graph: Graph, weights: Collection[int], target: Target) -> Split | Non
     for node in graph.nodes:
         if node not in new:
             new[node] = node.with_operands(new)
-    results, last_effect = tuple(new[result] for result in graph.results), graph.last_effect and new[graph.last_effect]
-    each_call = replace(graph, params=(*graph.params, *added.values()), results=results, last_effect=last_effect)
-    return Split(once, positions, each_call)
+    return Split(once, positions, graph.mapped(new, params=(*graph.params, *added.values())))
 
 
 def _worth_keeping(graph: Graph, weights: set[Param], target: Target) -> set[Node]:

@@ -12,8 +12,7 @@ from fp8ir.ir.types import ALIGNED, format_shape
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.library_name) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-CODE_DTYPES = tuple(theirs for ours, theirs in TORCH_DTYPES.items() if ours.is_fp8 and ours is not DType.e8m0)
-"""The FP8 formats that hold values. e8m0 holds only scales."""
+CODE_DTYPES = tuple(theirs for ours, theirs in TORCH_DTYPES.items() if ours.is_code)
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 

@@ -43,7 +43,7 @@ def codes_of(matmul: Matmul) -> Dequantized | None:
         return None
     k, n = symbol("#k", length), symbol("#n", columns)
     read = [(node, address(node.type, at)) for node, at in reached([(matmul.b, k * columns + n)], _is_stored)]
-    read = [(node, at) for node, at in read if _is_stored(node) and node.dtype.is_fp8 and node.dtype is not DType.e8m0]
+    read = [(node, at) for node, at in read if _is_stored(node) and node.dtype.is_code]
     if len(read) != 1:
         return None
     [(codes, at)] = read

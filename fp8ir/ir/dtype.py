@@ -36,6 +36,8 @@ class DType(Enum):
         self.library_name, self.itemsize, self._format = library_name, itemsize, float_format
         self.is_float = float_format is not None
         self.is_fp8 = self.is_float and itemsize == 1
+        self.is_code = self.is_fp8 and self.format.fraction_bits > 0
+        """Whether it is an FP8 format for values. e8m0 holds only scales."""
 
     @property
     def format(self) -> FloatFormat:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -143,10 +143,14 @@ class Graph:
     updates: tuple[tuple[int, int], ...] = ()
     last_effect: Node | None = None
 
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.results, *filter(None, [self.last_effect])]
+
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Every node in the order in which it runs, parameters first."""
-        return tuple(walk([*self.params, *self.results, *filter(None, [self.last_effect])]))
+        return tuple(walk([*self.params, *self.roots]))
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
@@ -162,6 +166,11 @@ class Graph:
         return frozenset(
             name for size in {s for node in self.nodes for s in expressions(node)} for name in symbols(size)
         )
+
+    def mapped(self, new: Mapping[Node, Node], **changes: Any) -> Graph:
+        """With each root replaced by its new node. Passes use `with_nodes`, which also keeps the results' layouts."""
+        results, last_effect = tuple(new[x] for x in self.results), self.last_effect and new[self.last_effect]
+        return replace(self, results=results, last_effect=last_effect, **changes)
 
     def __str__(self) -> str:
         from fp8ir.ir.printer import format_graph  # the printer needs this module

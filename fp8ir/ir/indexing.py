@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from fp8ir.ir.node import Node
 from fp8ir.ir.ops import Concat, Expand, Gather, Matmul, Reduce
-from fp8ir.ir.size import Size, at_most, ceil_div, product, recombine, running_totals, symbol
+from fp8ir.ir.size import Size, at_most, product, recombine, round_up, running_totals, symbol
 from fp8ir.ir.types import ALL, Block, Layout, Shape, TensorType, block_extents
 from fp8ir.ir.views import Reshape, Slice, Transpose, View
 
@@ -87,7 +87,7 @@ def concat_sources(concat: Concat, position: Size) -> list[tuple[Size, Element]]
     for part, start, size in zip(concat.parts, running_totals(sizes), sizes, strict=False):
         if not at_most(start + size, along) and not at_most(along + 1, start):
             inside = at_most(start, along) and at_most(along + 1, start + size)
-            index[concat.axis] = along - start if inside else (along + ceil_div(start, size) * size - start) % size
+            index[concat.axis] = along - start if inside else (along + round_up(start, size) - start) % size
             found.append((start, _element(part, index)))
     return found
 

@@ -1,7 +1,6 @@
 """Making one graph from another."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from fp8ir.ir.errors import located
@@ -56,8 +55,7 @@ def with_nodes(graph: Graph, new: Mapping[Node, Node]) -> Graph:
             dense = old.type if old.type.order is not None else TensorType.dense(old.dtype, old.shape)
             result = Relayout(result, dense.strides, location=old.location)
         results[old] = result
-    last_effect = graph.last_effect and new[graph.last_effect]
-    return replace(graph, results=tuple(results[old] for old in graph.results), last_effect=last_effect)
+    return graph.mapped({root: new[root] for root in graph.roots} | results)
 
 
 def specialize(graph: Graph, values: Mapping[str, Size]) -> Graph:
@@ -79,5 +77,4 @@ def specialize(graph: Graph, values: Mapping[str, Size]) -> Graph:
     for node in graph.nodes:
         new[node] = node.with_operands(new, **{name: replaced(value) for name, value in node.attributes.items()})
     params = tuple(param for old in graph.params if isinstance(param := new[old], Param))
-    results = tuple(new[result] for result in graph.results)
-    return replace(graph, params=params, results=results, last_effect=graph.last_effect and new[graph.last_effect])
+    return graph.mapped(new, params=params)

@@ -123,6 +123,7 @@ class Expr:
 
 
 Size: TypeAlias = int | Expr
+SizeT = TypeVar("SizeT", int, Size)
 
 
 @memoized
@@ -154,8 +155,12 @@ def running_totals(sizes: Iterable[Size]) -> list[Size]:
     return totals
 
 
-def ceil_div(size: Size, divisor: Size) -> Size:
+def ceil_div(size: SizeT, divisor: SizeT) -> SizeT:
     return (size + divisor - 1) // divisor
+
+
+def round_up(size: SizeT, multiple: SizeT) -> SizeT:
+    return ceil_div(size, multiple) * multiple
 
 
 def minimum(a: Size, b: Size) -> Size:

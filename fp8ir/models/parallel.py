@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8ir.ir.size import ceil_div
 from fp8ir.models.products import as_rows
 from fp8ir.models.scheme import MatrixBlock
 
@@ -73,7 +74,7 @@ def _corner(weight: Any) -> tuple[int, ...]:
     for mesh_axis, placement in enumerate(weight.placements):
         if placement.is_shard():
             axis = placement.dim
-            length = -(-shape[axis] // mesh.size(mesh_axis))
+            length = ceil_div(shape[axis], mesh.size(mesh_axis))
             start = min(length * mesh.get_local_rank(mesh_axis), shape[axis])
             corner[axis], shape[axis] = corner[axis] + start, min(length, shape[axis] - start)
     return tuple(corner)
@@ -88,5 +89,5 @@ def scales_of_shard(
         if step is not None:
             steps[axis] = fine = math.gcd(step, corner[axis])
             scale = scale if fine == step else scale.float().repeat_interleave(step // fine, axis)
-            scale = scale.narrow(axis, corner[axis] // fine, -(-shape[axis] // fine))
+            scale = scale.narrow(axis, corner[axis] // fine, ceil_div(shape[axis], fine))
     return scale, (steps[0], steps[1])

@@ -81,7 +81,7 @@ class _Folder:
 
     def _dequantized_from_operands(self, node: Node) -> ScaledCodes | None:
         if not _may_dequantize(node):
-            return ScaledCodes(node) if node.dtype.is_fp8 and node.dtype is not DType.e8m0 else None
+            return ScaledCodes(node) if node.dtype.is_code else None
         match node:
             case Scale():
                 return self._as_dequantized(node.expansion[0])

@@ -31,14 +31,14 @@ from fp8ir.ir import (
     with_nodes,
 )
 from fp8ir.ir.dequantized import dequantized
-from fp8ir.ir.size import ceil_div, common_factor, substitute, symbols
+from fp8ir.ir.size import common_factor, round_up, substitute, symbols
 from fp8ir.ir.target import FEW_ROWS
 from fp8ir.ir.types import ALIGNED, viewed_as
 from fp8ir.ir.views import overlaps
 from fp8ir.passes.canonicalize import merge_views
 
-LINE = 128
-"""Bytes in a line of L2."""
+L2_LINE = 128
+"""Bytes."""
 
 
 def canonicalize_layouts(graph: Graph, target: Target) -> Graph:
@@ -169,7 +169,7 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
     align = target.operand_align if target.generates(node) else 1
     operands = {}
     for name, operand, k in ("a", node.a, -1), ("b", node.b, -2):
-        own = LINE if target.generates(node) and _is_worth_padding(node, operand, target) else align
+        own = L2_LINE if target.generates(node) and _is_worth_padding(node, operand, target) else align
         if (legal := _k_major(operand, k, own, target, copies)) is not operand:
             operands[name] = legal
     scales = {scale: _uncopied(scale) for scale in (node.scale_a, node.scale_b) if scale and target.generates(node)}
@@ -182,7 +182,7 @@ def _is_worth_padding(matmul: Matmul, operand: Node, target: Target) -> bool:
     return (
         computed
         and target.sizes.rough(matmul.shape[-2]) > FEW_ROWS
-        and target.sizes.rough(matmul.a.shape[-1]) > 4 * LINE
+        and target.sizes.rough(matmul.a.shape[-1]) > 4 * L2_LINE
     )
 
 
@@ -220,6 +220,6 @@ def _k_major_copy(x: Node, k: int, align: int, copies: dict[tuple[Node, int], No
     if isinstance(x, Broadcast | Reshape) and x.x.shape[-2:] == x.shape[-2:]:  # a repeated matrix is copied once
         return x.replace(x=_k_major_copy(x.x, k, align, copies))
     padded = list(x.shape)
-    padded[k] = ceil_div(padded[k], align) * align
+    padded[k] = round_up(padded[k], align)
     order = [x.type.rank + k, x.type.rank - 3 - k, *reversed(range(x.type.rank - 2))]
     return copies.setdefault((x, k), Relayout(x, TensorType.dense(x.dtype, padded, order).strides))

@@ -10,9 +10,8 @@ from heapq import nlargest
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from fp8ir.backends.cuda.lowering.region import round_up
 from fp8ir.ir import DType, Fusion, Graph, Node, Opaque, Result, TensorType, storage
-from fp8ir.ir.size import evaluate
+from fp8ir.ir.size import evaluate, round_up
 
 SLOT_ALIGN = 256
 LEAST_SAVING = 500_000
@@ -23,7 +22,7 @@ Step: TypeAlias = Fusion | Opaque
 Value: TypeAlias = tuple[Node, int]  # a parameter or a step, and the number of one of its results
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """In which of the call's tensors a value is, and how many bytes into it. The first tensors are the arguments."""
 
     tensor: int
@@ -59,24 +58,24 @@ class Allocation:
         self.stages = [Stage([], {}, []) for _ in range(stage_of[-1])]
         for step, stage in zip(steps, stage_of, strict=False):
             self.stages[stage].steps.append(step)
-        places: dict[_Buffer, Place] = {}
+        places: dict[_Buffer, Address] = {}
         for number, (whole, parts) in enumerate(tensors.items(), len(graph.params)):
             offsets = accumulate((part.size for part in parts), initial=0)
-            places |= {part: Place(number, offset) for part, offset in zip(parts, offsets, strict=False)}
+            places |= {part: Address(number, offset) for part, offset in zip(parts, offsets, strict=False)}
             self.stages[stage_of[whole.first]].made[number] = whole.type or TensorType.dense(DType.u8, (whole.size,))
             if whole.last < len(steps):
                 self.stages[stage_of[whole.last]].freed.append(number)
         self._places = {value: places[home] if isinstance(home, _Buffer) else home for value, home in homes.items()}
 
-    def place(self, node: Node) -> Place:
+    def place(self, node: Node) -> Address:
         tensor, offset = self._places[_value(node)]
-        return Place(tensor, offset + evaluate(storage(node)[1], self._sizes) * node.dtype.itemsize)
+        return Address(tensor, offset + evaluate(storage(node)[1], self._sizes) * node.dtype.itemsize)
 
-    def results(self, step: Step) -> list[Place]:
+    def results(self, step: Step) -> list[Address]:
         return [self._places[step, number] for number in range(len(step.types))]
 
-    def _homes(self, graph: Graph, steps: Sequence[Step]) -> dict[Value, Place | _Buffer]:
-        homes: dict[Value, Place | _Buffer] = {(param, 0): Place(n) for n, param in enumerate(graph.params)}
+    def _homes(self, graph: Graph, steps: Sequence[Step]) -> dict[Value, Address | _Buffer]:
+        homes: dict[Value, Address | _Buffer] = {(param, 0): Address(n) for n, param in enumerate(graph.params)}
         slots: dict[int, _Buffer] = {}
         for at, step in enumerate(steps):
             overwritten = {r: step.inputs[i] for r, i in step.overwrites} if isinstance(step, Fusion) else {}

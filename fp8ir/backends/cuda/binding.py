@@ -9,7 +9,7 @@ import torch
 
 from fp8ir.backends import Call, Program
 from fp8ir.backends.cuda import driver
-from fp8ir.backends.cuda.allocation import Allocation, Place, Stage, Step
+from fp8ir.backends.cuda.allocation import Address, Allocation, Stage, Step
 from fp8ir.backends.cuda.kernel import Kernel, Source
 from fp8ir.ir import Fusion, Graph, Node, Param, TensorType, View
 from fp8ir.ir.size import Size, evaluate
@@ -75,7 +75,7 @@ class Binding:
     def geometry(self, tensor: TensorType) -> str:
         return ", ".join(self.name(tuple(map(self.size, sizes))) for sizes in (tensor.shape, tensor.strides))
 
-    def arguments(self, step: Step) -> list[Place]:
+    def arguments(self, step: Step) -> list[Address]:
         return [*map(self.allocation.place, step.inputs), *self.allocation.results(step)]
 
     def tensor(self, node: Node) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fp8ir.ir.size import ceil_div, round_up
 from fp8ir.ir.target import K_STEP, WEIGHT_ROWS
 
 WARP, WARPGROUP = 32, 128
@@ -22,7 +23,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Layout(Config):
+class ThreadLayout(Config):
     """How a block's threads cover a patch of rows and columns.
 
     Adjacent threads lie along a row, unless `down` is more than 1. Then that many lie down a column, and each holds
@@ -51,7 +52,7 @@ class Layout(Config):
     @property
     def scratch_bytes(self) -> int:
         """For one reduction: a value from each warp and each block, for each of its rows."""
-        return 16 * -(-(self.threads // WARP + self.cluster) // 2) * self.down * self.row_lanes
+        return round_up(8 * (self.threads // WARP + self.cluster), 16) * self.down * self.row_lanes
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ class GemmConfig(ProductConfig):
 
     @property
     def buffer_bytes(self) -> int:
-        return self.groups_at - self.buffers_at + (self.groups and -(-(self.groups + 2) // 2) * 16)
+        return self.groups_at - self.buffers_at + (self.groups and round_up(8 * (self.groups + 2), 16))
 
 
 @dataclass(frozen=True)
@@ -264,7 +265,7 @@ class FewRowsConfig(ProductConfig):
     @property
     def owned_tokens(self) -> int:
         """Each block of a cluster adds up the partial sums of this many tokens."""
-        return -(-self.tokens // self.cluster)
+        return ceil_div(self.tokens, self.cluster)
 
     @property
     def sums_at(self) -> int:

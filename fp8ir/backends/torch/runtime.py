@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from fp8ir.ir import ALL, Block, Fp8irError, Location
+from fp8ir.ir.size import ceil_div
 from fp8ir.ir.types import ALIGNED
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -84,7 +85,7 @@ def scaled_grouped_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, en
 def grouped_rows(a: Tensor, b: Tensor, ends: Tensor, scale_a: Tensor | None, scale_b: Tensor | None) -> Tensor:
     """[M, K] @ [G, K, N] without reading the boundaries: each group fills tiles of M / G rows, at most 2 G in all."""
     (m, k), groups = a.shape, len(b)
-    height, tiles = -(-m // groups), min(2 * groups, m)
+    height, tiles = ceil_div(m, groups), min(2 * groups, m)
     ends, rows = _in_order(ends, m).long(), torch.arange(m, device=a.device)
     starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     tile_counts = (ends - starts + height - 1) // height

@@ -5,7 +5,7 @@ They want K innermost, aligned pointers, and K and N in multiples of 16. The CPU
 
 from fp8ir.backends.torch.writer import Code, Writer, format_dtype
 from fp8ir.ir import ALL, Accumulate, Block, Broadcast, Constant, DType, Expand, Layout, Matmul, Node, Shape, Size
-from fp8ir.ir.size import ceil_div
+from fp8ir.ir.size import round_up
 from fp8ir.ir.target import ADA, HOPPER
 from fp8ir.ir.types import ALIGNED, block_grid
 
@@ -79,7 +79,7 @@ def _grouped(writer: Writer, node: Matmul, ends: Node) -> Code:
 
 def _padded(node: Matmul, *multiples: int) -> list[Size]:
     sizes = (*node.a.shape, node.b.shape[-1])
-    return [ceil_div(size, multiple) * multiple for size, multiple in zip(sizes, multiples, strict=True)]
+    return [round_up(size, multiple) for size, multiple in zip(sizes, multiples, strict=True)]
 
 
 def _operands(writer: Writer, node: Matmul, m: Size, k: Size, n: Size) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from fp8ir.ir import Accumulate, Matmul, Node, Skeleton, Target, storage
 from fp8ir.ir.indexing import Folding, reached, resolve
+from fp8ir.ir.size import ceil_div
 from fp8ir.ir.target import FEW_ROWS, K_STEP, WEIGHT_ROWS, most_rings
 from fp8ir.passes.fuse.regions import Partition, Region
 from fp8ir.passes.fuse.spaces import Library, Product, Rows
@@ -24,7 +25,7 @@ def skeleton(region: Region, target: Target) -> Skeleton:
 
 
 def _tiles(space: Product, target: Target) -> int:
-    return -(-target.sizes.estimate(space.columns) // WEIGHT_ROWS)
+    return ceil_div(target.sizes.estimate(space.columns), WEIGHT_ROWS)
 
 
 def scheduled(matmul: Matmul, region: Region, target: Target) -> Node:
@@ -32,7 +33,7 @@ def scheduled(matmul: Matmul, region: Region, target: Target) -> Node:
     if skeleton(region, target) is Skeleton.GEMM:
         plain = matmul.ends is None and not matmul.k_blocks
         return matmul.replace(split_k=1, accumulate=matmul.accumulate if plain else Accumulate.PROMOTED)
-    steps = -(-target.sizes.rough(matmul.a.shape[1]) // K_STEP)
+    steps = ceil_div(target.sizes.rough(matmul.a.shape[1]), K_STEP)
     tiles = sum(_tiles(space, target) for space in region.products)
     # Clusters of more than two blocks cannot use every SM, as each must fit in one group of SMs.
     fitting = (size for size in CLUSTERS if tiles * size <= target.sm_count * (1 if size <= 2 else 0.85))

@@ -51,7 +51,7 @@ def only(x: Fragment) -> Register:
 
 
 @staged
-def spread(x: Fragment, *shape: int) -> Fragment:
+def broadcast(x: Fragment, *shape: int) -> Fragment:
     return np.broadcast_to(x, shape)
 
 

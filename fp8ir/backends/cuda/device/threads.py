@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from fp8ir.backends.cuda.config import WARP, Layout
+from fp8ir.backends.cuda.config import WARP, ThreadLayout
 from fp8ir.backends.cuda.device.arithmetic import extreme
 from fp8ir.backends.cuda.device.formats import decode, encode
 from fp8ir.backends.cuda.device.memory import of_block, read_words, write_words
 from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, architecture, assembly, effect, pure, scalar
 from fp8ir.backends.cuda.device.staging import Fragment, Register, each, staged
 from fp8ir.ir import DType
+from fp8ir.ir.size import round_up
 from fp8ir.ir.target import HOPPER
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
@@ -124,14 +125,14 @@ def running(kind: str, value: Number) -> Register:
 
 
 @staged
-def row_of(layout: Layout, thread: Number) -> Register:
+def row_of(layout: ThreadLayout, thread: Number) -> Register:
     """A thread's first row in its block's patch."""
     thread = scalar(thread, I32)
     return (thread % layout.down if layout.down > 1 else thread // layout.row_threads) * layout.row_lanes
 
 
 @staged
-def column_of(layout: Layout, thread: Number) -> Register:
+def column_of(layout: ThreadLayout, thread: Number) -> Register:
     own = scalar(thread, I32) // layout.down % layout.row_threads * layout.lanes
     return own + special("ctaid.x") % layout.cluster * (layout.block_columns // layout.cluster)
 
@@ -156,7 +157,7 @@ def across_run(kind: str, x: Fragment, dtype: str, threads: int) -> Fragment:
 
 
 @staged
-def across_row(kind: str, x: Fragment, dtype: str, layout: Layout, scratch: Number) -> Fragment:
+def across_row(kind: str, x: Fragment, dtype: str, layout: ThreadLayout, scratch: Number) -> Fragment:
     """Reduce over the threads that share a row, and give each the result."""
     wide, thread, spanned = DType[dtype], special("tid.x"), layout.row_threads * layout.down
     size = wide.itemsize
@@ -173,9 +174,7 @@ def across_row(kind: str, x: Fragment, dtype: str, layout: Layout, scratch: Numb
     x = _across_lanes(kind, x, wide, layout.down, min(spanned, WARP))
     by_block = lines(scalar(scratch, I32), layout.cluster)
     if spanned > WARP:
-        start = scalar(scratch, I32) + (
-            -(-layout.block_rows * layout.cluster * size // 16) * 16 if layout.cluster > 1 else 0
-        )
+        start = scalar(scratch, I32) + round_up(layout.block_rows * layout.cluster * size, 16) * (layout.cluster > 1)
         by_warp, writes = lines(start, spanned // WARP), thread % WARP < layout.down
         for line, value in zip(by_warp, x.flat, strict=True):
             write_words(line + thread % spanned // WARP * size, encode([value], wide, False), size, writes)

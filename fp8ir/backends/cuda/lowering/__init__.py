@@ -3,7 +3,7 @@
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.few_rows import lower_few_rows
 from fp8ir.backends.cuda.lowering.gemm import lower_gemm
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.backends.cuda.lowering.rows import lower_rows
 from fp8ir.ir import Fusion, Graph, Node, Skeleton, Target
 
@@ -17,7 +17,7 @@ def lower(graph: Graph, target: Target) -> dict[Fusion, Kernel]:
     settled: set[Node] = set()
     for node in graph.nodes:
         if isinstance(node, Fusion) and node.skeleton in _LOWERINGS and any(t.numel != 0 for t in node.types):
-            kernels[node] = _LOWERINGS[node.skeleton](Region(node, target, settled))
+            kernels[node] = _LOWERINGS[node.skeleton](KernelRegion(node, target, settled))
             # A matmul lets no kernel start before all earlier ones have ended, and so whatever wrote the arguments.
             settled = settled if node.skeleton is Skeleton.ROWS else constant
     return kernels

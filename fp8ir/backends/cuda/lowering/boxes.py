@@ -87,7 +87,7 @@ class BoxEmitter(EpilogueEmitter):
             return
         value, _, saturate = self.unrounded(node, frame.position)
         box = self._box(boxed.index(node))
-        self.emit(f'to_box({box}, spread({value}, {frame.shape}), "{node.dtype}", {saturate})')
+        self.emit(f'to_box({box}, broadcast({value}, {frame.shape}), "{node.dtype}", {saturate})')
         if self._config.stacks_rows:
             with self.block("if not boxed:"):
                 self.store(node, frame.position, name, frame.masks)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fp8ir.backends.cuda.lowering.frame import Frame, Run
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import (
     POINTWISE,
     Bitcast,
@@ -33,7 +33,7 @@ from fp8ir.ir.types import ALIGNED, TensorType
 class Emitter:
     """Emits one function's statements on demand. A value is computed once for each position at which it is read."""
 
-    def __init__(self, region: Region, frame: Frame) -> None:
+    def __init__(self, region: KernelRegion, frame: Frame) -> None:
         self.region, self.frame = region, frame
         self._definitions, self._head, self._body = frame.definitions(), list[str](), list[str]()
         self.loads: list[Element] = []
@@ -111,7 +111,7 @@ class Emitter:
         """A value before the node's own rounding, which a store does anyway; its dtype; and whether that saturates."""
         while isinstance(node, View | Relayout):
             [(node, position)] = sources(node, position)
-        if isinstance(node, Cast) and node.dtype.is_fp8 and node.dtype is not DType.e8m0:
+        if isinstance(node, Cast) and node.dtype.is_code:
             x, at = resolve(node.x, position)
             if isinstance(x, Map) and x.fn == "div" and x.dtype is DType.f32 and len(self.region.body.users[x]) == 1:
                 dividend, divisor = (self.value(*source) for source in sources(x, at))

@@ -8,9 +8,9 @@ from fp8ir.backends.cuda.config import STAGED_RUN
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, Run, axis, no_axis
 from fp8ir.backends.cuda.lowering.problem import Problem, panel_at
-from fp8ir.backends.cuda.lowering.region import round_up
 from fp8ir.ir import Matmul, Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element
+from fp8ir.ir.size import round_up
 from fp8ir.ir.types import ALIGNED
 
 EPILOGUE_PARAMETERS = "row, row_end, column, table_row, table_column, tables, first, second"

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fp8ir.backends.cuda.config import LINE, SHARED_LIMIT, STAGED_RUN, FewRowsConfig, Layout
+from fp8ir.backends.cuda.config import LINE, SHARED_LIMIT, STAGED_RUN, FewRowsConfig, ThreadLayout
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.epilogue import EPILOGUE_PARAMETERS, EpilogueEmitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, Frame, axis
 from fp8ir.backends.cuda.lowering.patch import FIRST_OF_ROW, LANES, PatchEmitter
 from fp8ir.backends.cuda.lowering.problem import SCALES_PARAMETERS, Problem, problems_of
-from fp8ir.backends.cuda.lowering.region import Region, dispatch, power_of_two, round_up
+from fp8ir.backends.cuda.lowering.region import KernelRegion, dispatch, power_of_two
 from fp8ir.backends.cuda.lowering.weights import WEIGHTS_PARAMETERS, weight_lines
 from fp8ir.ir import Matmul, Param, TensorType, storage
-from fp8ir.ir.size import ceil_div, running_totals
+from fp8ir.ir.size import ceil_div, round_up, running_totals
 from fp8ir.ir.target import K_STEP, most_rings
 
 MOST_STAGES = 12
@@ -27,7 +27,7 @@ CALL = """few_rows(
 )"""
 
 
-def lower_few_rows(region: Region) -> Kernel:
+def lower_few_rows(region: KernelRegion) -> Kernel:
     problems = problems_of(region)
     model, matmul = problems[0], problems[0].matmul
     traced = next(node for node in region.fusion.body.nodes if isinstance(node, Matmul))
@@ -95,7 +95,7 @@ def _scale_lines(problems: Sequence[Problem], panel: int, padded: int) -> Iterab
 
 def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_prologue: bool) -> FewRowsConfig:
     region, matmul, panels = problem.region, problem.matmul, len(problem.panels)
-    steps = -(-region.rough(problem.k) // K_STEP)
+    steps = ceil_div(region.rough(problem.k), K_STEP)
     rings = math.gcd(matmul.split_k, most_rings(matmul, panels, tokens))
     config = FewRowsConfig(
         formats=f"{matmul.b.dtype}.{matmul.a.dtype}",
@@ -110,7 +110,7 @@ def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_
         blocks_per_sm=2 if tokens * matmul.a.dtype.itemsize <= 32 else 1,
         token_itemsize=matmul.a.dtype.itemsize,
     )
-    share = -(-steps // config.parts)
+    share = ceil_div(steps, config.parts)
     # Blocks that start early go wherever there is room, and two on one SM halve each other's bandwidth, so a block
     # takes more than half of it. One with a prologue gains more from starting while the last kernel is still there,
     # unless it dequantizes, which needs an SM's arithmetic too.
@@ -127,7 +127,7 @@ def _prologue(problem: Problem, epilogues: Sequence[EpilogueEmitter], tokens: in
     """The function that computes the left operand and the row tables, and the tables' bytes with its scratch."""
     region, workers, a = problem.region, FewRowsConfig.workers, problem.matmul.a
     row_threads = workers // power_of_two(tokens)
-    layout = Layout(workers, row_threads, LANES, -(-region.estimate(problem.k) // (row_threads * LANES)))
+    layout = ThreadLayout(workers, row_threads, LANES, ceil_div(region.estimate(problem.k), row_threads * LANES))
     emitter = PatchEmitter(region, layout, problem.m, problem.k)
     rows, columns = frame = emitter.frame
     # The layout of TMA's boxes, one after another, each with one swizzled line a token.

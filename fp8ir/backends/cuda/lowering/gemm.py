@@ -9,7 +9,7 @@ from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.epilogue import EPILOGUE_PARAMETERS
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.problem import SCALES_PARAMETERS, Problem, is_stack
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.backends.cuda.lowering.tiling import cycles, tilings
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.size import ceil_div, minimum
@@ -22,7 +22,7 @@ CALL = """gemm(
 )"""
 
 
-def lower_gemm(region: Region) -> Kernel:
+def lower_gemm(region: KernelRegion) -> Kernel:
     problem = Problem(region, region.outputs)
     boxed = Boxed.of(problem)
     first, *others = (_lower(problem, config, boxed) for config in tilings(problem, boxed))

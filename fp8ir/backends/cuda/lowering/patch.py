@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from fp8ir.backends.cuda.config import Layout
+from fp8ir.backends.cuda.config import ThreadLayout
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import Concat, Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element, Folding, address, reached, reduced_source
 from fp8ir.ir.size import terms
@@ -25,7 +25,9 @@ class PatchEmitter(Emitter):
     A row that does not fit in its threads' registers is `looped`: it is read again for each reduction.
     """
 
-    def __init__(self, region: Region, layout: Layout, rows: Size, columns: Size, *, looped: bool = False) -> None:
+    def __init__(
+        self, region: KernelRegion, layout: ThreadLayout, rows: Size, columns: Size, *, looped: bool = False
+    ) -> None:
         starts = range(0, layout.block_columns // layout.cluster, layout.row_threads * layout.lanes)
         across = axis(COLUMN, columns, "column", starts, layout.lanes, layout.block_columns)
         frame = Frame(axis(ROW, rows, "row", [0], layout.row_lanes, layout.block_rows), across)
@@ -56,7 +58,7 @@ class PatchEmitter(Emitter):
         if not isinstance(node, Reduce):
             return super().compute(node, position)
         if is_within_row(node, self.frame.columns.extent):
-            x = f"spread({self.value(node.x, self.frame.position)}, {self.frame.shape})"
+            x = f"broadcast({self.value(node.x, self.frame.position)}, {self.frame.shape})"
             threads = self.region.estimate(Folding.of(node).columns) // LANES
             return self._rounded(self.define(f'across_run("{node.kind}", {x}, "{node.dtype.wide}", {threads})'), node)
         wide, total = node.dtype.wide, f"total{self._reductions}"
@@ -68,11 +70,11 @@ class PatchEmitter(Emitter):
         source, guards = reduced_source(node, position, self.frame.columns.index)
         masks = [*self.frame.columns.masks, *(f"({self.index(index)} < {size})" for index, size in guards)]
         if self.looped:
-            self.emit(f"{total} = spread({identity}, {self.frame._replace(columns=no_axis(COLUMN)).shape})")
+            self.emit(f"{total} = broadcast({identity}, {self.frame._replace(columns=no_axis(COLUMN)).shape})")
         with self.along_row():
             x = self.value(node.x, source)
             x = f"where({' & '.join(masks)}, {x}, {identity})" if masks else x
-            self.emit(f'{total} = fold("{node.kind}", spread({x}, {self.frame.shape}){f", {total}" * self.looped})')
+            self.emit(f'{total} = fold("{node.kind}", broadcast({x}, {self.frame.shape}){f", {total}" * self.looped})')
         value = self.define(
             f'across_row("{node.kind}", {total}, "{wide}", {self.region.constant(self.layout)}, {scratch})'
         )
@@ -96,7 +98,7 @@ def is_within_row(reduce: Reduce, columns: Size) -> bool:
     return Folding.of(reduce).columns != columns
 
 
-def elements_held(region: Region, elements: Size) -> int:
+def elements_held(region: KernelRegion, elements: Size) -> int:
     """A thread's share: few while that leaves SMs idle, then enough to keep `LOADED_BYTES` of loads in flight."""
     if region.rough(elements) <= region.target.sm_count * MOST_THREADS * LANES:
         return LANES
@@ -106,7 +108,7 @@ def elements_held(region: Region, elements: Size) -> int:
 
 
 def contiguous_along(
-    region: Region, stored: Sequence[Element], read: Iterable[Element], variables: Sequence[Size], count: Size
+    region: KernelRegion, stored: Sequence[Element], read: Iterable[Element], variables: Sequence[Size], count: Size
 ) -> list[Size]:
     """For each tensor of about `count` elements or more that is stored or read, the variable that walks its memory.
 

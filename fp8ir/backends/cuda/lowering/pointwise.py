@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
-from fp8ir.backends.cuda.config import Layout, RowsConfig
+from fp8ir.backends.cuda.config import RowsConfig, ThreadLayout
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.patch import LANES, PatchEmitter, contiguous_along, elements_held
-from fp8ir.backends.cuda.lowering.region import Region, dispatch
+from fp8ir.backends.cuda.lowering.region import KernelRegion, dispatch
 from fp8ir.ir import Concat, Node, Scatter, Size, symbol
 from fp8ir.ir.indexing import address, flatten, reached, unflatten
 from fp8ir.ir.size import ceil_div, common_factor, product, running_totals
@@ -23,7 +23,7 @@ class Segment(NamedTuple):
     transposes: bool = False
 
 
-def lower_pointwise(region: Region) -> Kernel:
+def lower_pointwise(region: KernelRegion) -> Kernel:
     """Results of one size share their threads, and so their loads."""
     by_size: dict[Size, list[tuple[Node, str]]] = {}
     for node, name in region.outputs:
@@ -56,14 +56,14 @@ def _cuts(outputs: Outputs, count: Size) -> list[Size]:
     return [0, count]
 
 
-def _flat(region: Region, outputs: Outputs, start: Size, count: Size, held: int) -> Segment:
+def _flat(region: KernelRegion, outputs: Outputs, start: Size, count: Size, held: int) -> Segment:
     emitter = _flat_emitter(region, count, held)
     for node, name in outputs:
         emitter.store(node, _in_storage_order(node, start + emitter.frame.position), name, emitter.frame.masks)
     return _flat_segment(emitter, prefetch=held == LANES)
 
 
-def _scattering(region: Region, scatter: Scatter, name: str) -> Segment:
+def _scattering(region: KernelRegion, scatter: Scatter, name: str) -> Segment:
     """Its threads cover only the new rows, because the others are there already."""
     if scatter.x not in region.overwritten:
         scatter.fail("a kernel can store it only into the argument that it updates.")
@@ -78,9 +78,9 @@ def _scattering(region: Region, scatter: Scatter, name: str) -> Segment:
     return _flat_segment(emitter, prefetch=True)
 
 
-def _flat_emitter(region: Region, count: Size, held: int) -> PatchEmitter:
+def _flat_emitter(region: KernelRegion, count: Size, held: int) -> PatchEmitter:
     lanes = math.gcd(LANES, common_factor(count))
-    return PatchEmitter(region, Layout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS)), 1, count)
+    return PatchEmitter(region, ThreadLayout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS)), 1, count)
 
 
 def _flat_segment(emitter: PatchEmitter, *, prefetch: bool) -> Segment:
@@ -102,7 +102,7 @@ def _position(node: Node, axes: Sequence[int], count: Size) -> Size:
     return flatten([index[axis] for axis in range(node.type.rank)], node.shape)
 
 
-def _tiled(region: Region, outputs: Outputs) -> Segment | None:
+def _tiled(region: KernelRegion, outputs: Outputs) -> Segment | None:
     """Where the tensors are contiguous along two different axes, each thread holds a square that spans both."""
     model = max((node for node, _ in outputs), key=lambda node: node.type.rank)
     index = [symbol(f"axis{axis}", size) for axis, size in enumerate(model.shape)]
@@ -113,7 +113,7 @@ def _tiled(region: Region, outputs: Outputs) -> Segment | None:
     down, across = index.index(walked[0]), index.index(walked[1])
     axes = [axis for axis in range(model.type.rank) if axis not in (down, across)] + [down, across]
     rows, columns = product(model.shape[axis] for axis in axes[:-1]), model.shape[across]
-    layout = Layout(THREADS, THREADS // DOWN, LANES, 1, DOWN)
+    layout = ThreadLayout(THREADS, THREADS // DOWN, LANES, 1, DOWN)
     emitter = PatchEmitter(region, layout, rows, columns)
     for node, name in outputs:
         emitter.store(node, _position(model, axes, emitter.frame.position), name, emitter.frame.masks)

@@ -9,7 +9,7 @@ from fp8ir.backends.cuda.config import LINE
 from fp8ir.backends.cuda.kernel import TensorMap
 from fp8ir.backends.cuda.lowering.emitter import Emitter
 from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Axis, Frame, axis
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import POINTWISE, Map, Matmul, Node, Size, storage, symbol, walk
 from fp8ir.ir.dequantized import Dequantized, codes_of
 from fp8ir.ir.indexing import GROUP, Element, reached, scale_sources
@@ -31,7 +31,7 @@ class Panel(NamedTuple):
 class Problem:
     """For each batch, [m, k] times a [k, n] for each panel. In generated code, `g` is the batch or the group."""
 
-    def __init__(self, region: Region, outputs: Sequence[tuple[Node, str]]) -> None:
+    def __init__(self, region: KernelRegion, outputs: Sequence[tuple[Node, str]]) -> None:
         self.region, self.outputs = region, outputs
         self.matmul = next(node for node in walk([outputs[0][0]]) if isinstance(node, Matmul))
         *batches, self.m, self.k = self.matmul.a.shape
@@ -111,15 +111,15 @@ class Problem:
         values = [emitter.value(*scale) if scale else 'convert(1, "f32")' for scale in scales]
         count = len(offsets)
         shapes = (len(rows.starts), rows.lanes * count, 1, 1), (1, count, len(columns.starts), columns.lanes)
-        spread = [f"spread({value}, {str(shape)[1:-1]})" for value, shape in zip(values, shapes, strict=True)]
+        whole = [f"broadcast({value}, {str(shape)[1:-1]})" for value, shape in zip(values, shapes, strict=True)]
         return [
             f"k = minimum(indices(k, {offsets}, 1), {self.k - 1})",
             *emitter.lines,
-            f"return {', '.join(spread[:: -1 if by_column_first else 1])}",
+            f"return {', '.join(whole[:: -1 if by_column_first else 1])}",
         ]
 
 
-def problems_of(region: Region) -> list[Problem]:
+def problems_of(region: KernelRegion) -> list[Problem]:
     """One for each set of results that come from the same matmuls."""
     outputs: dict[frozenset[Node], list[tuple[Node, str]]] = {}
     for node, name in region.outputs:

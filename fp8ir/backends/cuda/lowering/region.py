@@ -11,7 +11,7 @@ from fp8ir.ir.size import substitute, symbols
 MOST_SHOWN = 8
 
 
-class Region:
+class KernelRegion:
     """Nothing of the user's text reaches the source: arguments and symbols are numbered.
 
     So equal regions of different layers are one kernel.
@@ -113,7 +113,3 @@ def _listed(nodes: Sequence[Node]) -> str:
 def power_of_two(count: int) -> int:
     """The least one that is not smaller."""
     return 1 << math.ceil(math.log2(max(count, 1)))
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

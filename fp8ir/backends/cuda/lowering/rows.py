@@ -3,7 +3,7 @@
 import math
 from contextlib import nullcontext
 
-from fp8ir.backends.cuda.config import WARP, Layout, RowsConfig
+from fp8ir.backends.cuda.config import WARP, RowsConfig, ThreadLayout
 from fp8ir.backends.cuda.kernel import Kernel
 from fp8ir.backends.cuda.lowering.frame import ROW, axis
 from fp8ir.backends.cuda.lowering.patch import (
@@ -17,18 +17,18 @@ from fp8ir.backends.cuda.lowering.patch import (
     is_within_row,
 )
 from fp8ir.backends.cuda.lowering.pointwise import lower_pointwise
-from fp8ir.backends.cuda.lowering.region import Region, power_of_two, round_up
+from fp8ir.backends.cuda.lowering.region import KernelRegion, power_of_two
 from fp8ir.backends.cuda.lowering.strips import StripEmitter
 from fp8ir.ir import Node, Reduce, Size, symbol
 from fp8ir.ir.indexing import Folding, reduced_source
-from fp8ir.ir.size import ceil_div, common_factor
+from fp8ir.ir.size import ceil_div, common_factor, round_up
 from fp8ir.ir.target import HOPPER
 
 MOST_RUNS, LEAST_THREADS, MOST_CLUSTER = 8, 128, 8
 LEAST_DOWN, STRIP_DOWN, SQUARE_THREADS = 4, 2, 256
 
 
-def lower_rows(region: Region) -> Kernel:
+def lower_rows(region: KernelRegion) -> Kernel:
     everything = [node for node in region.body.nodes if isinstance(node, Reduce)]
     if not everything:
         return lower_pointwise(region)
@@ -86,7 +86,9 @@ def _emit(emitter: PatchEmitter, folding: Folding, reductions: list[Reduce]) -> 
             store(*output)
 
 
-def _square_layout(region: Region, reductions: list[Reduce], folding: Folding, most_cluster: int) -> Layout | None:
+def _square_layout(
+    region: KernelRegion, reductions: list[Reduce], folding: Folding, most_cluster: int
+) -> ThreadLayout | None:
     """For a region with a large tensor that is contiguous across its rows, not along them."""
     rows, columns = folding.rows, folding.columns
     down = axis(ROW, rows, "", [0], LANES, 1)  # a lane, if rows have any, stays apart when its run is divided
@@ -95,30 +97,32 @@ def _square_layout(region: Region, reductions: list[Reduce], folding: Folding, m
     read = [(reduction.x, reduced_source(reduction, row, column)[0]) for reduction in reductions]
     if columns == 1 or not contiguous_along(region, stored, read, [step], rows * columns):
         return None
-    wanted = power_of_two(-(-region.rough(columns) // LANES))
+    wanted = power_of_two(ceil_div(region.rough(columns), LANES))
     if wanted * LEAST_DOWN > SQUARE_THREADS and most_cluster > 1:
         # Narrow strips, so that most of each fits in shared memory, and small clusters, which can use every SM.
         many = region.estimate(rows) // (STRIP_DOWN * LANES) >= 0.75 * region.target.sm_count
         row_threads = SQUARE_THREADS // STRIP_DOWN
-        return Layout(SQUARE_THREADS, row_threads, LANES, 1, STRIP_DOWN, min(wanted // row_threads, 2 if many else 4))
+        return ThreadLayout(
+            SQUARE_THREADS, row_threads, LANES, 1, STRIP_DOWN, min(wanted // row_threads, 2 if many else 4)
+        )
     row_threads = min(wanted, SQUARE_THREADS // LEAST_DOWN)
     tall = min(max(LEAST_DOWN, LEAST_THREADS // row_threads), WARP)
-    return Layout(row_threads * tall, row_threads, LANES, 1, tall)
+    return ThreadLayout(row_threads * tall, row_threads, LANES, 1, tall)
 
 
-def _row_layout(columns: Size, held: int, group: int, most_cluster: int) -> Layout:
+def _row_layout(columns: Size, held: int, group: int, most_cluster: int) -> ThreadLayout:
     """A row's threads cover a whole number of its largest groups at each run."""
     lanes = math.gcd(LANES, common_factor(columns))
     if not isinstance(columns, int):
-        return Layout(MOST_THREADS, MOST_THREADS, lanes, min(2 * LANES // lanes, MOST_RUNS))
+        return ThreadLayout(MOST_THREADS, MOST_THREADS, lanes, min(2 * LANES // lanes, MOST_RUNS))
     count, runs, most_runs = columns // lanes, min(held // lanes, MOST_RUNS), min(MOST_HELD // lanes, 2 * MOST_RUNS)
     # In a large grid an SM should hold a second block, which loads while the first reduces.
     most_threads = MOST_THREADS if held == LANES else MOST_THREADS // 2
-    cluster = min(power_of_two(-(-count // (most_threads * most_runs))), most_cluster)
-    count = -(-count // cluster)
+    cluster = min(power_of_two(ceil_div(count, most_threads * most_runs)), most_cluster)
+    count = ceil_div(count, cluster)
     if held > LANES and count > most_threads * runs:
         runs = most_runs
-    wanted = max(-(-count // runs), min(count, LANES), group // lanes)
+    wanted = max(ceil_div(count, runs), min(count, LANES), group // lanes)
     row_threads = power_of_two(wanted) if wanted <= WARP else min(round_up(wanted, WARP), MOST_THREADS)
     threads = row_threads * max(1, LEAST_THREADS // row_threads)
-    return Layout(threads, row_threads, lanes, min(-(-count // row_threads), most_runs), cluster=cluster)
+    return ThreadLayout(threads, row_threads, lanes, min(ceil_div(count, row_threads), most_runs), cluster=cluster)

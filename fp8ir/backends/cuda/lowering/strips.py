@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from fp8ir.backends.cuda.config import Layout
+from fp8ir.backends.cuda.config import ThreadLayout
 from fp8ir.backends.cuda.lowering.patch import PatchEmitter
-from fp8ir.backends.cuda.lowering.region import Region
+from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import DType, Param, Size
-from fp8ir.ir.size import symbols
+from fp8ir.ir.size import ceil_div, symbols
 
 STASH_BYTES = 96 * 1024
 """Leaves room for a second block, which loads while the first computes."""
@@ -20,7 +20,7 @@ class StripEmitter(PatchEmitter):
     What does not fit there is read from memory at each pass.
     """
 
-    def __init__(self, region: Region, layout: Layout, rows: Size, columns: Size) -> None:
+    def __init__(self, region: KernelRegion, layout: ThreadLayout, rows: Size, columns: Size) -> None:
         super().__init__(region, layout, rows, columns, looped=True)
         self._places: dict[str, str] = {}
         self._copies: list[str] = []
@@ -33,7 +33,7 @@ class StripEmitter(PatchEmitter):
 
     @property
     def _turns(self) -> int:
-        wanted = -(-self.region.rough(self.frame.columns.extent) // self.layout.block_columns)
+        wanted = ceil_div(self.region.rough(self.frame.columns.extent), self.layout.block_columns)
         return min(wanted, STASH_BYTES // max(self._turn_bytes, 1))
 
     @property

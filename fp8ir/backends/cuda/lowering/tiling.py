@@ -66,7 +66,7 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     # Even when L2 is not the bound, its traffic takes power from the tensor cores.
     a_step_of_all = maximum(eighths * step // 8, from_l2 // L2_BYTES_A_CYCLE) + from_l2 // (6 * L2_BYTES_A_CYCLE)
     finish = EPILOGUE_CYCLES_A_COLUMN * config.width + problem.epilogue_work * config.panel_width + TILE_CYCLES
-    return a_step_of_all * -(-k // K_STEP) + eighths * finish // 8 + CLUSTER_CYCLES * (config.cluster - 1)
+    return a_step_of_all * ceil_div(k, K_STEP) + eighths * finish // 8 + CLUSTER_CYCLES * (config.cluster - 1)
 
 
 def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:

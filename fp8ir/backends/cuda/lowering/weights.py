@@ -42,4 +42,4 @@ def weight_lines(problem: Problem, panel: int) -> list[str]:
         value = emitter.value(matmul.b, position)
     for mask in along.masks:
         value = f"where({mask}, {value}, 0)"
-    return [*emitter.lines, f"return spread({value}, {emitter.frame.shape})"]
+    return [*emitter.lines, f"return broadcast({value}, {emitter.frame.shape})"]

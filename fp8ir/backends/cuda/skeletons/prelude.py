@@ -2,9 +2,10 @@
 
 from math import inf, nan
 
-from fp8ir.backends.cuda.config import FewRowsConfig, GemmConfig, Layout, RowsConfig
+from fp8ir.backends.cuda.config import FewRowsConfig, GemmConfig, RowsConfig, ThreadLayout
 from fp8ir.backends.cuda.device.arithmetic import (
     arrange,
+    broadcast,
     divide,
     indices,
     libdevice,
@@ -13,7 +14,6 @@ from fp8ir.backends.cuda.device.arithmetic import (
     only,
     quotient,
     shift,
-    spread,
     where,
 )
 from fp8ir.backends.cuda.device.assertions import require
@@ -37,10 +37,9 @@ from fp8ir.backends.cuda.skeletons.gemm import gemm
 from fp8ir.backends.cuda.skeletons.rows import rows
 
 __all__ = [
-    "FewRowsConfig", "GemmConfig", "Layout", "RowsConfig", "across_row", "across_run", "arrange", "column_of",
-    "convert", "device", "div", "divide",
-    "few_rows", "finish_copies", "fold", "from_box", "from_operand", "gemm", "indices",
-    "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch", "quotient",
-    "reinterpret", "require", "row_of", "rows", "shared", "shift", "spread", "start_copies", "store", "to_box", "wait",
-    "wait_for_previous_kernel", "where",
+    "FewRowsConfig", "GemmConfig", "RowsConfig", "ThreadLayout", "across_row", "across_run", "arrange", "broadcast",
+    "column_of", "convert", "device", "div", "divide", "few_rows", "finish_copies", "fold", "from_box", "from_operand",
+    "gemm", "indices", "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch",
+    "quotient", "reinterpret", "require", "row_of", "rows", "shared", "shift", "start_copies", "store", "to_box",
+    "wait", "wait_for_previous_kernel", "where",
 ]  # fmt: skip
