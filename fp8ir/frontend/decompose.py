@@ -23,8 +23,17 @@ aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEPT_WHOLE = (aten.scaled_dot_product_attention, aten.native_batch_norm)  # the kernel is chosen for the real tensors
 
-OWN_SHAPES: dict[Any, Callable[..., Any]] = {aten._scaled_mm.default: scaled_mm.fake_result}
-"""Ops whose meta function in PyTorch refuses calls that fp8ir can run."""
+
+def _row_major(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+OWN_SHAPES: dict[Any, Callable[..., Any]] = {
+    aten._scaled_mm.default: scaled_mm.fake_result,
+    aten.pow.Scalar: lambda base, x: _row_major(aten.pow.Scalar(base, x)),
+    aten.log_sigmoid.default: lambda x: _row_major(aten.log_sigmoid(x)) if x.is_cpu else aten.log_sigmoid(x),
+}
+"""Ops whose meta function in PyTorch refuses calls that fp8ir can run, or gives other strides than its kernel."""
 
 
 def simplify(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

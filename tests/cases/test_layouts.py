@@ -1,5 +1,7 @@
 """Layouts never change values. Square shapes hide a mistaken axis from every shape check."""
 
+import torch.nn.functional as F
+
 from tests.backends.cuda.blocks import E4M3, F32, ints, powers_of_two, randn
 from tests.cases.harness import activations, close, codes, dequantized_mm, exact, scaled_mm, scales
 from tests.reference.harness import saturated
@@ -63,3 +65,11 @@ def test_a_transpose_moves_the_scales_onto_k():
         return (a.float() * scale_a).t() @ (b.float() * scale_b)
 
     return fn, codes(64, 64), scales(64, 1), codes(64, 64), scales(64, 1)
+
+
+@close
+def test_ops_whose_kernels_ignore_their_operands_order():
+    def fn(x):
+        return (2**x).view(-1), F.logsigmoid(x).view(-1) if x.is_cpu else F.logsigmoid(x)
+
+    return fn, randn(24, 40, dtype=F32).t()

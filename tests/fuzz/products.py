@@ -17,7 +17,7 @@ def _slack(bits, factors=lambda a, b: (a, b), product=torch.matmul):
 
     def slack(ideal, *operands):
         a, b = factors(*operands)
-        sizes = product(magnitude(a), magnitude(b), *operands[4:])
+        sizes = product(magnitude(a), magnitude(b), *operands[-1:] * (product is _grouped))
         is_exact = (sizes < quantum(a) * quantum(b) * 2**bits).all()
         return sizes * (0 if is_exact else 64 * 2.0 ** (_FLOAT32_BITS - bits))
 
@@ -143,6 +143,12 @@ def dequantized(p, x):
     a = p.step(f"torch.cat([{{0}}, {{0}} * 2], {p.axis(a)})", a) if p.one_in(8) else a
     codes = _weight(p, _matrix(p, a), p[a].shape[:-2] if p.one_in(2) else (), p.pick(*CODES), "small")
     b = _dequantize(p, codes, p.pick(*RECIPES)[::-1], dtype)
+    if p[a].dim() == p[b].dim() == 2 and p.one_in(5):  # as weight-only experts are multiplied
+        groups = p.pick(2, 1, 3)
+        stack = _dequantize(p, _weight(p, a, (groups,), p.pick(*CODES), "small"), p.pick(*RECIPES)[::-1], dtype)
+        code, ends = "library.matmul({0}, {1}, None, None, [], [], {2}, False)", p.input([groups], torch.int32, "ends")
+        slack = _slack(_TENSOR_CORE_BITS, lambda a, b, _: (a, b), _grouped)
+        return p.step(code, a, stack, ends, ideal=_grouped, slack=slack)
     if p.one_in(6):
         return p.step("{0}.mT @ {0}", a, slack=_slack(_TENSOR_CORE_BITS, lambda a: (a.mT, a)))
     return p.step("{0} @ {1}", a, b, slack=_slack(_TENSOR_CORE_BITS))

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from fp8ir import Fp8irError, ops
+from fp8ir.frontend import library
 from tests.cases.harness import PlainScaledMM
 from tests.fuzz.inputs import F32, F64, Input
 
-_SCOPE = {"torch": torch, "F": F, "ops": ops, "inf": torch.inf, "nan": torch.nan}
+_SCOPE = {"torch": torch, "F": F, "ops": ops, "inf": torch.inf, "nan": torch.nan, "library": library}
 
 
 class Undecided(Exception):

@@ -64,8 +64,8 @@ def pointwise(p, x):
 def activation(p, x):
     code = p.pick(
         "F.gelu({0})", "F.gelu({0}, approximate='tanh')", "F.softplus({0})", "F.mish({0})", "F.elu({0})", "F.selu({0})",
-        "F.celu({0}, 2.0)", "F.hardswish({0})", "F.hardsigmoid({0})", "F.logsigmoid({0}.contiguous())",
-        "{0}.abs() ** 1.5", "2 ** {0}.contiguous()",
+        "F.celu({0}, 2.0)", "F.hardswish({0})", "F.hardsigmoid({0})", "F.logsigmoid({0})",
+        "{0}.abs() ** 1.5", "2 ** {0}",
         "torch.addcmul({0}, {0}, {0}, value=0.5)", "torch.add({0}, {0}, alpha=3)",
     )  # fmt: skip
     return p.step(code, p.real(x), slack=lambda ideal, x: 2 * _ULPS * (ideal.abs() + x.abs()), only_if=is_moderate)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import signal
@@ -255,6 +256,22 @@ def test_running_out_of_memory_leaves_the_model_whole(monkeypatch):
     with pytest.raises(torch.OutOfMemoryError):
         fp8ir.quantize_model(model)
     assert snapshot(model) == before
+
+
+@pytest.mark.gpu
+def test_under_any_limit_on_gpu_memory_a_model_is_converted_or_whole():
+    outcomes, total = set(), torch.cuda.get_device_properties(0).total_memory
+    for room in range(0, 100 << 20, 4 << 20):
+        model = nn.Sequential(*(nn.Linear(2048, n, device="cuda", dtype=torch.bfloat16) for n in (900, 12_000) * 3))
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
+        try:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                fp8ir.quantize_model(model, progress=False)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        outcomes.add(len(converted_names(model)))
+    assert outcomes == {0, 6}
 
 
 @pytest.fixture
