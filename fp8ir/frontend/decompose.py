@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEPT_WHOLE = (aten.scaled_dot_product_attention, aten.native_batch_norm)  # the kernel is chosen for the real tensors
+_MOST_SYMBOLIC_PIECES = 32
 
 
 def _row_major(x: torch.Tensor) -> torch.Tensor:
@@ -163,9 +164,22 @@ def _squeeze(_: Recorder, x: Any, dim: Any = None) -> Any:
     return NotImplemented
 
 
-def _split(recorder: Recorder, x: Any, _: Any, dim: int = 0) -> Any:
+def _split(recorder: Recorder, x: Any, length: Any, dim: int = 0) -> Any:
     """So does the number of pieces."""
+    if -x.dim() <= dim < x.dim() and not isinstance(length, list) and x.shape[dim] > _MOST_SYMBOLIC_PIECES * length:
+        _fix_axis(recorder, x, dim)
     return _squeeze(recorder, x, dim)
+
+
+def _cut(recorder: Recorder, x: Any, count: Any, dim: int = 0) -> Any:
+    return _fix_axis(recorder, x, dim) if count > _MOST_SYMBOLIC_PIECES else NotImplemented
+
+
+def _fix_axis(recorder: Recorder, x: Any, dim: int = 0) -> Any:
+    """Each count in it. With only their sum or product fixed, PyTorch would reason about every piece's bounds."""
+    if -x.dim() <= dim < x.dim():
+        recorder.sizes.fix(symbols_of([x.shape[dim]]))
+    return NotImplemented
 
 
 def _matmul(_: Recorder, a: Any, b: Any) -> Any:
@@ -253,6 +267,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.linalg_vector_norm.default: _vector_norm,
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),
     **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
+    **dict.fromkeys([aten.chunk.default, aten.tensor_split.sections], _cut),
+    aten.unbind.int: _fix_axis,
     torch.ops.prims.convert_element_type.default: lambda _, x, dtype: aten._to_copy.default(x, dtype=dtype),
     aten.lift_fresh_copy.default: lambda _, x: x.clone(),
     aten.matmul.default: _matmul,

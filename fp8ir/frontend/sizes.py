@@ -106,9 +106,12 @@ class TokenSizes(ShapeEnv):
         """Counts that add up to a fixed size, as the members of a packed buffer do, cannot vary alone: fix them all."""
         total, shares = zero.as_coeff_add()
         if len(shares) > 1 and all((share * total).is_negative for share in shares):
-            for size in self._symbols.values():
-                if size.node.expr in zero.free_symbols:
-                    int(size)
+            self.fix(zero.free_symbols)
+
+    def fix(self, symbols: Collection[Any]) -> None:
+        for size in self._symbols.values():
+            if size.node.expr in symbols:
+                int(size)
 
     def _get_user_frame(self) -> None:
         """It serves only PyTorch's logs, and finding it imports `torch.export`."""

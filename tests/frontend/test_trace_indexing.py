@@ -84,6 +84,21 @@ def test_members_that_fill_a_fixed_buffer_are_fixed():
         assert fp8ir.compile(graph)(*args) is args[0] and torch.equal(args[0][8:], args[2].flatten())
 
 
+@pytest.mark.parametrize(
+    "cut", [torch.unbind, lambda x: x.split(2), lambda x: x.chunk(40), lambda x: x.tensor_split(40)]
+)
+def test_the_counts_in_an_axis_of_many_pieces_are_fixed(cut):
+    """Left symbolic, a few thousand pieces took minutes to trace."""
+
+    def fn(a, b):
+        return cut(torch.cat([a.flatten(), b.flatten()]))[-1] + 1
+
+    fast = fp8ir.compile(fn, strict=True)
+    for args in (torch.randn(2, 3, 8), torch.randn(5, 8)), (torch.randn(3, 3, 8), torch.randn(2, 8)):
+        assert not fp8ir.trace(fn, *args).symbols
+        assert torch.equal(fast(*args), fn(*args))
+
+
 def test_overlapping_writes_at_any_count():
     def fn(out, x):
         out[1:] = x[1:]
