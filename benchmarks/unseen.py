@@ -142,7 +142,7 @@ _CASES = {  # each builder, and its nearest tuned neighbour
     "rows/reglu_quant_2x1777x11008": (partial(reglu_quant, 2, 1777, 11008), "rows/swiglu_group_quant_4096x14336"),
     "gemm/53x192x112_tensor": (partial(bare_mm, 53, 192, 112, None), "gemm/32x128x64"),
     "gemm/7001x3584x10752": (partial(bare_mm, 7001, 3584, 10752, -1), "gemm/8192x2048x8192"),
-    "gemm/5003x5120x13824_tensor": (partial(bare_mm, 5003, 5120, 13824, None), "gemm/8192x2048x8192"),
+    "gemm/6151x6144x9216_tensor": (partial(bare_mm, 6151, 6144, 9216, None), "gemm/8192x2048x8192"),
     "decode/separate_qkv_2x1x8192x10240": (partial(separate_qkv, 2, 8192, 64, 8), "decode/qkv_1x4096x6144"),
     "decode/separate_geglu_13x1x2560x10240": (
         partial(separate_gated_mlp, gemma_norm, F.gelu, 13, 1, 2560, 10240),
@@ -153,12 +153,12 @@ _CASES = {  # each builder, and its nearest tuned neighbour
         "prefill/swiglu_1024x4096x14336",
     ),
     "prefill/quick_gelu_2x257x1024": (partial(quick_gelu_mlp, 2, 257, 1024), "prefill/gelu_512x768"),
-    "train/tensor_weight_grad_3x2416x3072x4608": (
-        partial(weight_grad, quantize_by_multiplier, (0, 1), 3, 2416, 3072, 4608),
+    "train/tensor_weight_grad_3x2192x2560x6912": (
+        partial(weight_grad, quantize_by_multiplier, (0, 1), 3, 2192, 2560, 6912),
         "train/weight_grad_8192x2048x4096",
     ),
-    "train/column_weight_grad_5x1104x2304x5760": (
-        partial(weight_grad, quantize_to_power_of_two, 0, 5, 1104, 2304, 5760),
+    "train/column_weight_grad_7x688x3584x2816": (
+        partial(weight_grad, quantize_to_power_of_two, 0, 7, 688, 3584, 2816),
         "train/weight_grad_8192x2048x4096",
     ),
     "block/power_of_two_12x1x6144x5120": (
@@ -170,7 +170,7 @@ _CASES = {  # each builder, and its nearest tuned neighbour
         "block/linear_4096x7168x4096",
     ),
     "moe/routed_424x48x2304x1792": (partial(routed_experts, 424, 48, 2304, 1792), "moe/experts_256x64x2048x1536"),
-    "moe/routed_14216x24x3072x2048": (partial(routed_experts, 14216, 24, 3072, 2048), "moe/experts_16384x64x2048x1536"),
+    "moe/routed_11873x40x2560x1792": (partial(routed_experts, 11873, 40, 2560, 1792), "moe/experts_16384x64x2048x1536"),
 }
 WORKLOADS = {name: build for name, (build, _) in _CASES.items()}
 NEIGHBOURS = {name: neighbour for name, (_, neighbour) in _CASES.items()}

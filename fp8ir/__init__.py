@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fp8ir.models import quantize_model
     from fp8ir.models.checkpoints import load_model, save_model
 
+__version__ = "0.1.0"
 __all__ = [
     "Fp8irError", "Graph", "check", "compile", "explain", "import_mlir", "load_model", "ops", "parse", "quantize_model",
     "save_model", "trace",

@@ -4,9 +4,11 @@ import atexit
 import functools
 import gc
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+from fp8ir import __version__
 from fp8ir.cli.bench import bench
 from fp8ir.cli.check import check
 from fp8ir.cli.dump import dump
@@ -25,6 +27,19 @@ app = typer.Typer(
     rich_markup_mode=None,  # markup would swallow the brackets of a type
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fp8ir {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def _add_command(command: Callable[..., None]) -> None:

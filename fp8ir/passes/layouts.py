@@ -37,8 +37,8 @@ from fp8ir.ir.types import ALIGNED, viewed_as
 from fp8ir.ir.views import overlaps
 from fp8ir.passes.canonicalize import merge_views
 
-L2_LINE = 128
-"""Bytes."""
+FETCH_BYTES = 64
+"""Rows that start at a multiple of this load as fast as those that start on a line of L2."""
 
 
 def canonicalize_layouts(graph: Graph, target: Target) -> Graph:
@@ -169,7 +169,7 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
     align = target.operand_align if target.generates(node) else 1
     operands = {}
     for name, operand, k in ("a", node.a, -1), ("b", node.b, -2):
-        own = L2_LINE if target.generates(node) and _is_worth_padding(node, operand, target) else align
+        own = FETCH_BYTES if target.generates(node) and _is_worth_padding(node, operand, target) else align
         if (legal := _k_major(operand, k, own, target, copies)) is not operand:
             operands[name] = legal
     scales = {scale: _uncopied(scale) for scale in (node.scale_a, node.scale_b) if scale and target.generates(node)}
@@ -177,12 +177,12 @@ def legalize_matmul(target: Target, copies: dict[tuple[Node, int], Node], node: 
 
 
 def _is_worth_padding(matmul: Matmul, operand: Node, target: Target) -> bool:
-    """Whether a large matmul's operand is computed, so that its rows can start on cache lines for free."""
+    """Whether a large matmul's operand is computed, so that its rows can be aligned for free."""
     computed = isinstance(storage(_uncopied(operand))[0], Map | Cast) and operand.type.rank == 2
     return (
         computed
         and target.sizes.rough(matmul.shape[-2]) > FEW_ROWS
-        and target.sizes.rough(matmul.a.shape[-1]) > 4 * L2_LINE
+        and target.sizes.rough(matmul.a.shape[-1]) > 8 * FETCH_BYTES
     )
 
 

@@ -42,6 +42,12 @@ def test_a_matmul_takes_its_bias_and_rounding_where_that_keeps_the_meaning(body,
     assert steps(body, params) == want
 
 
+def test_a_gpu_quantizes_without_a_wide_copy_of_its_input():
+    body = "%a = abs %x : f32[m,64]\n%s = reduce %a {kind = max, block = [1, all]}\n%y = div %x, %s : f32[m,64]"
+    source = backend.source(parse(f"func @f(%x: bf16[m,64]) {{\n{body}\nreturn %y\n}}"), backend.target(None))
+    assert "torch.div(p0, " in source and ".float()" not in source
+
+
 def test_a_product_with_two_readers_is_computed_once():
     assert steps(PRODUCT + "%y = cast %p : bf16[m,32]", FP8, "%y, %p").count("torch._scaled_mm") == 1
 

@@ -11,6 +11,10 @@ import pytest
 import fp8ir
 
 
+def test_the_command_names_its_version(cli):
+    assert cli("--version") == f"fp8ir {fp8ir.__version__}\n"
+
+
 def test_without_options_it_prints_the_graph_as_it_is(cli):
     assert cli("dump scaled.fp8ir") == f"{fp8ir.parse(Path('scaled.fp8ir').read_text())}\n"
 

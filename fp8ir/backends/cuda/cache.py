@@ -17,7 +17,8 @@ from fp8ir.backends.cuda import workers
 from fp8ir.backends.cuda.kernel import Binary, Source
 
 COMPILER_FILES = (
-    *("backends/cuda/config.py", "backends/cuda/kernel.py", "backends/cuda/workers.py", "ir/dtype.py", "ir/target.py"),
+    *("backends/cuda/config.py", "backends/cuda/kernel.py", "backends/cuda/workers.py"),
+    *("ir/dtype.py", "ir/size.py", "ir/target.py"),
     *("backends/cuda/device/**/*.py", "backends/cuda/skeletons/**/*.py"),
 )
 """The part of fp8ir that turns a source into code."""

@@ -131,7 +131,7 @@ class GemmConfig(ProductConfig):
 
     @property
     def halves(self) -> bool:
-        """Whether a tile may be half as wide, as those of a last wave are that would leave most SMs idle."""
+        """Whether a tile may be half as wide: in a short last wave, or where the columns end."""
         return self.panel_width == 256
 
     @property

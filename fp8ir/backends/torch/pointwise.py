@@ -89,6 +89,8 @@ def _working_dtype(writer: Writer, node: Map, numbers: list[Node]) -> DType:
     """The type to call PyTorch on: the operands' own where that gives the same rounding, else the wide one."""
     if node.fn == "sqrt" and not writer.on_gpu:
         return DType.f64  # MKL's f32 root is often one ulp off
+    if node.fn == "abs" and numbers[0].dtype in HALVES and writer.on_gpu:
+        return numbers[0].dtype  # a wide copy would outlive it, where an amax takes its place
     signature = POINTWISE[node.fn].signature
     narrow = numbers[0].dtype if signature is Signature.COMPARE else node.to
     if narrow.is_fp8 or node.fn not in _ROUNDS_ONCE or narrow.itemsize > node.compute_dtype.itemsize:

@@ -104,7 +104,7 @@ def test_inputs_arrive_where_the_results_leave(m, n):
     assert len(exact(fn, *operands(m, 128, n), randn(m, n + 24), randn(m, n), randn(m, n))) == 1
 
 
-def test_computed_operands_get_rows_that_start_on_cache_lines():
+def test_computed_operands_get_padded_rows():
     def fn(x, w, sa, sw):
         return matmul(x.to(E4M3), w.t().to(E4M3).contiguous(), sa, sw)
 

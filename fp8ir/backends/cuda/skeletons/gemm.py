@@ -1,6 +1,6 @@
 """The large matmul: persistent blocks of two or three warpgroups, each with a role.
 
-Those after the first each multiply 64 rows of the tile; while one promotes its sums, the other has the tensor cores.
+Those after the first each multiply 64 rows of the tile; of two, one has the tensor cores while the other promotes.
 They never wait for global memory: the first warpgroup does that for them. One of its threads keeps the ring full. Its
 other three warps serve the epilogue, unless two of them are needed to put scales into the ring.
 """
@@ -117,9 +117,9 @@ def _right_box(config: GemmConfig, tile: Any, part: Any) -> tuple[Any, Any]:
 
 def _loader(config: GemmConfig, layers: Any) -> Any:
     def load_tile(args: Any, tile: Any, m: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
-        """In a cluster, each block loads half of the right operand, for both.
+        """In a cluster, each block loads half of a whole tile's right operand, for both.
 
-        TMA is slow to fill rows past a matrix's end with zeros, so those keep whatever the stage held.
+        TMA is slow to fill rows past the end with zeros, so it is not asked for them, unless groups decide the end.
         """
         rank, (left, first_panel, second_panel) = mod(special("ctaid.x"), config.cluster), layers(args, tile.group)
         rows = config.height if config.groups_rows else int32(min(max(m - tile.row, 0), config.height))
