@@ -69,8 +69,8 @@ class _WithoutDerivative(torch.autograd.Function):
 @_define("Tensor gradient, SymInt[] shape, ScalarType dtype", lambda x, shape, dtype: x.new_empty(shape, dtype=dtype))
 def no_gradient(*_: Any) -> Tensor:
     raise Fp8irError(
-        "gradients do not flow through FP8 codes. Train with quantize_model(training=True), write an "
-        "autograd.Function, or detach the input."
+        "gradients do not flow through FP8 codes. Train with quantize_model(training=True), which gives first "
+        "derivatives only; write an autograd.Function; or detach the input."
     )
 
 

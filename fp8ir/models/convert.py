@@ -53,7 +53,9 @@ def quantize_model(
         _refuse(f"filter is a {type(filter).__name__}. Pass a function of a layer's name and the layer.")
     if any(hasattr(module, "_get_fsdp_state") for module in model.modules()):
         _refuse("FSDP already manages this model's parameters. Convert it first, and then call fully_shard.")
-    chosen, layers = replace(RECIPES[recipe], fast_accum=fast_accum), select(model, filter, head)
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        _refuse("compressed-tensors has quantized this model already. Open its checkpoint with fp8ir.load_model.")
+    chosen, layers = replace(RECIPES[recipe], fast_accum=fast_accum), select(model, filter, head, training)
     for name, layer in layers.items():
         _check_weights(name, layer, training)
     if training:
@@ -93,8 +95,14 @@ def _check_weights(name: str, layer: nn.Module, training: bool) -> None:
                 _refuse(f"{place} is a DTensor, which FP8 experts cannot be. Filter this layer out.")
         elif type(weight) not in PLAIN_TENSORS:
             _refuse(f"{place} is a {type(weight).__name__}. Start from an unquantized model, or filter this layer out.")
-        elif weight.is_meta and hasattr(layer, "_hf_hook") and not training:
+        elif not training and _is_offloaded(layer, weight):
             _refuse(f"{place} is offloaded. Load the model into memory, or filter this layer out.")
+
+
+def _is_offloaded(layer: nn.Module, weight: Tensor) -> bool:
+    """By accelerate, or by compressed-tensors, which puts a cache in place of a layer's parameters."""
+    table: object = layer._parameters
+    return (weight.is_meta and hasattr(layer, "_hf_hook")) or not isinstance(table, dict)
 
 
 def _path(name: str, part: str) -> str:

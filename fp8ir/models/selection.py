@@ -15,9 +15,10 @@ _TOP_LEVEL_HEADS = ("head", "output", "classifier", "score", "qa_outputs")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
-def select(model: nn.Module, wanted: Filter | None, head: bool) -> dict[str, nn.Module]:
+def select(model: nn.Module, wanted: Filter | None, head: bool, training: bool) -> dict[str, nn.Module]:
     """By name. A weight that several modules share is converted in all of them or in none."""
     spared = _routers(model) | _first_layers(model) | (set() if head else _heads(model))
+    spared |= _never_called(model) if training else _rewritten(model)
     modules = list(model.named_modules(remove_duplicate=False))
     spared |= {module for name, module in modules if weight_names(module) and wanted and not wanted(name, module)}
     chosen = {module for _, module in modules if weight_names(module) and module not in spared}
@@ -54,6 +55,17 @@ def _first_layers(model: nn.Module) -> set[nn.Module]:
         if first := next((name for name, each in module.named_parameters() if each.is_floating_point()), None):
             firsts.add(module.get_submodule(first.rpartition(".")[0]))
     return firsts
+
+
+def _never_called(model: nn.Module) -> set[nn.Module]:
+    """Their owner multiplies by their weight itself, which in training is not quantized."""
+    return {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+
+
+def _rewritten(model: nn.Module) -> set[nn.Module]:
+    """RWKV rescales these weights in place whenever it goes between training and evaluation."""
+    blocks = (module for module in model.modules() if type(module).__name__ == "RwkvBlock")
+    return {block.get_submodule(name) for block in blocks for name in ("attention.output", "feed_forward.value")}
 
 
 def _routers(model: nn.Module) -> set[nn.Module]:

@@ -80,6 +80,8 @@ class Evaluation:
             raise Undecided
         if line.only_if and not line.only_if(*(x.double() for x in tensors)):
             raise Undecided
+        if line.writes and _is_expanded(tensors[0]):
+            raise Undecided
         low = high = value = _run(line.code, tensors)
         if line.slack:
             low, high = _bounds(line, value, [x.double() for x in tensors])
@@ -94,6 +96,11 @@ class Evaluation:
         if line.writes and not found.zero_signs:
             self.values = {other: known._replace(zero_signs=False) for other, known in self.values.items()}
         self.values[name] = found
+
+
+def _is_expanded(tensor):
+    """Whether its memory may stand for several elements. A function that writes to it is not compiled."""
+    return 0 in tensor.stride() or (tensor._is_view() and 0 in tensor._base.stride())
 
 
 def _has_zero(tensor):

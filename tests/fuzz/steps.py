@@ -248,8 +248,6 @@ def index(p, x):
 def write(p, x):
     """In place, through a view, perhaps into an argument."""
     x = p.number(x)
-    if 0 in (p[x]._base if p[x]._is_view() else p[x]).stride() or 0 in p[x].stride():
-        raise Undecided
     target = p.step(_part(p, x, p.axis(x)), x) if p.one_in(2) else x
     other = p.step("{0}.clone()", p.partner(target, p[x].dtype))
     code = p.pick("{0}.mul_(2)", "{0}.add_({1})", "{0}.copy_({1})", "{0}.fill_(1)", "torch.mul({0}, {1}, out={0})")

@@ -245,6 +245,29 @@ def test_save_pretrained_does_not_write_codes_as_values(tmp_path):
         fp8ir.quantize_model(model).save_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp"])
+def test_nor_does_it_when_only_a_part_was_passed(part, tmp_path):
+    model = tiny.model("llama")
+    fp8ir.quantize_model(model.get_submodule(part))
+    with pytest.raises(Fp8irError, match=r"fp8ir\.save_model"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    (other := tiny.model("llama")).save_pretrained(tmp_path)
+    assert torch.equal(tiny.logits(type(other).from_pretrained(tmp_path)), tiny.logits(other))
+
+
+def test_weights_that_a_model_rewrites_are_left_alone():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.RwkvConfig(vocab_size=tiny.VOCABULARY, hidden_size=32, num_hidden_layers=2, rescale_every=1)
+    model = transformers.RwkvForCausalLM(config).eval()
+    converted = fp8ir.quantize_model(copy.deepcopy(model))
+    assert converted_names(converted) and tiny.snr(tiny.logits(converted), tiny.logits(model)) > 15
+
+
+def test_a_layer_that_is_never_called_is_not_counted_as_trained_in_fp8():
+    assert converted_share(fp8ir.quantize_model(nn.MultiheadAttention(32, 2), training=True)) == 0
+
+
 def test_running_out_of_memory_leaves_the_model_whole(monkeypatch):
     def scarce(weight, *rest):
         if weight.numel() > 1000:

@@ -45,6 +45,8 @@ def read_rules(settings: Settings) -> Rules:
 
 def _storage(group: Settings) -> Storage:
     group.choice("format", _FORMATS, _FORMATS[0])
+    if group.has("output_activations"):
+        raise group.refuse("output_activations", "only checkpoints whose layers' outputs are not quantized")
     weights = group.child("weights")
     weights.choice("dynamic", [False], False)
     scheme = Scheme(_block(weights, ["tensor", "channel", "group", "block"]), None)

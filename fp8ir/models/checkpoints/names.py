@@ -5,7 +5,7 @@ On disk each expert has matrices of its own. In the model they are one 3-D param
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,17 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fp8ir.models.experts import Fp8GroupedLinear
+from fp8ir.models.kinds import is_pretrained
 
 EXPERT_NUMBER = re.compile(r"(?<=\.)\d+(?=\.[^.]+(\.weight)?$)")
 
 
 class Names:
     def __init__(self, model: Any) -> None:
-        self._model = model
-        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._model, self._models = model, list(filter(is_pretrained, model.modules()))
+        state = model.state_dict()
+        self.shapes = {key: tensor.shape for key, tensor in state.items()}
+        self.floats = {key for key, tensor in state.items() if tensor.is_floating_point()}
         grouped = [path for path, module in model.named_modules() if isinstance(module, Fp8GroupedLinear)]
         self.shapes |= {path: self.shapes.pop(f"{path}.weight") for path in grouped}
         self._inside_modules = {f"{path}.": module for path, module in model.named_modules()}
@@ -53,6 +56,21 @@ class Names:
     def is_direct(self, key: str) -> bool:
         """Whether the stored tensor is the model's as it stands."""
         return self._renamed(key)[1] is None
+
+    def absent_partners(self, keys: Sequence[str]) -> list[str]:
+        """The patterns of the stored tensors that should be joined with these, of one place, and are not among them."""
+        patterns = {self._renamed(key)[1] for key in keys} - {None}
+        wanted = self._converter(next(iter(patterns))).source_patterns if patterns else []
+        return [pattern for pattern in wanted if pattern not in patterns]
+
+    def is_spare(self, key: str) -> bool:
+        """Whether it is of a part that the model is known to do without, such as a predictor of further tokens."""
+        config = self._model.config.get_text_config()
+        first, count = getattr(config, "num_hidden_layers", 0), getattr(config, "num_nextn_predict_layers", 0)
+        layer = re.search(r"\blayers\.(\d{1,9})\.", key)
+        lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) for module in self._models)
+        listed = any(re.search(pattern, key) for patterns in lists for pattern in patterns or ())
+        return listed or "mtp" in key or bool(layer and isinstance(count, int) and 0 <= int(layer[1]) - first < count)
 
     def module(self, stored: str) -> str | None:
         """The model's name for a module on disk."""

@@ -1,6 +1,7 @@
 """A checkpoint's FP8 weights: where each belongs in the model, and its codes and scales in that form."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,8 +17,11 @@ from fp8ir.models.kinds import has_k_first, weight_names
 from fp8ir.models.scheme import Scheme
 
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _IN_THE_CONFIG = ("input_scale_ub",)
-_CODES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_CODES = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
+"""Each format's first code that is not finite."""
+_NO_PLACE = "has no place in the model that config.json describes. Mend either."
 
 
 class Weight(NamedTuple):
@@ -39,9 +43,10 @@ class Weights:
         """What is left when the FP8 weights and their scales are taken."""
         self._sources: dict[str, list[str]] = {}
         for key in sorted(fp8):
-            # One with no place is of a part that transformers does not build, such as DeepSeek's extra predictor.
             if place := names.place(key):
                 self._sources.setdefault(place, []).append(key)
+            elif not names.is_spare(key):
+                raise shards.fault(key, _NO_PLACE)
         self.places = [place for keys in self._sources.values() for place in names.places(keys[0])]
         for place, keys in self._sources.items():
             self._check_place(place, keys)
@@ -54,16 +59,20 @@ class Weights:
             place = self._names.place(key)
             if place is None and layer in layers:
                 raise self._shards.fault(key, "is part of a quantization that fp8ir lacks. Use a plain FP8 checkpoint.")
+            if place is None and self._names.place(_LAYER_NUMBER.sub("0", key, 1)) and not self._names.is_spare(key):
+                raise self._shards.fault(key, _NO_PLACE)
             if place in self._sources:
                 raise self._shards.fault(key, f"is not FP8, as the rest of {place} is. Quantize all of it or none.")
             if place and self._names.is_direct(key):  # transformers would first fill a weight of the config's size.
-                found, wanted = self._shards.view(key).shape, self._names.shapes[place]
-                if found.numel() != wanted.numel():
-                    raise self._misfit(key, found, wanted)
+                shape, wanted = self._shards.view(key).shape, self._names.shapes[place]
+                if shape.numel() != wanted.numel():
+                    raise self._misfit(key, shape, wanted)
             for scale in scales.companions(key, scales.WEIGHT_SCALES) if place and kind != "bias" else ():
                 if scale in self._shards and self._names.place(scale) is None:
                     way_out = "Use a checkpoint that was saved compressed, in FP8."
                     raise self._shards.fault(key, f"is {self._shards.view(key).dtype}, yet has {scale}. {way_out}")
+            if place in self._names.floats and not (found := self._shards.view(key)).is_floating_point():
+                raise self._shards.fault(key, f"is {found.dtype}, but the model needs floats. Use an FP8 checkpoint.")
 
     def read(self, device: torch.device) -> Iterator[tuple[str, Weight]]:
         for place, keys in self._sources.items():
@@ -91,6 +100,8 @@ class Weights:
         if place.rpartition(".")[2] not in weight_names(layer):
             way_out = "Use a checkpoint that leaves it in 16 bits."
             raise self._shards.fault(keys[0], f"is FP8, but fp8ir has no FP8 form of {type(layer).__name__}. {way_out}")
+        for pattern in self._names.absent_partners(keys):
+            raise self._shards.fault(keys[0], f"has no FP8 {pattern} to join. Download the checkpoint again.")
         shape = self._shape(place)
         if len(shape) == 2 or self._names.is_direct(keys[0]):
             return
@@ -125,6 +136,8 @@ class Weights:
         if codes.dtype not in _CODES or codes.dim() not in (2, 3) or not codes.numel():
             found = f"{codes.dtype} {list(codes.shape)}"
             raise shards.fault(key, f"is {found}, but fp8ir reads matrices of e4m3 or e5m2. Use another checkpoint.")
+        if max(int(codes.view(torch.int8).max()), int(codes.view(torch.uint8).max()) - 0x80) >= _CODES[codes.dtype]:
+            raise shards.fault(key, "holds NaN or infinity. Download the checkpoint again.")
         scale_key = scales.find_scale(shards, key, scales.WEIGHT_SCALES)
         scale = scales.read_scale(shards, scale_key, may_be_zero=True)
         k_first = has_k_first(self._layer(place))

@@ -47,6 +47,12 @@ def refusal(folder, **options):
         ("deepseek", f"{Q}.weight", torch.ones(64, 64).to(torch.float8_e4m3fnuz), "matrices of e4m3"),
         ("deepseek", f"{Q}.weight", torch.ones(64, 64), "yet has"),
         ("deepseek", f"{Q}.weight", torch.ones(64, 64, dtype=torch.int8), "yet has"),
+        ("deepseek", f"{Q}.weight", torch.full((64, 64), torch.nan).to(E4M3), "holds NaN"),
+        ("deepseek", f"{Q}.weight", torch.full((64, 64), -torch.inf).to(torch.float8_e5m2), "holds NaN"),
+        ("deepseek", "model.norm.weight", torch.ones(64, dtype=torch.int8), "needs floats"),
+        ("deepseek", "model.layers.1.mlp.gate.weight", torch.ones(3, 64), "has no place"),
+        ("deepseek", "model.layers.1.self_attn.q_proj.weight", torch.ones(64, 64).to(E4M3), "has no place"),
+        ("deepseek", f"{MLP}.shared_expert.up_proj.weight", torch.ones(64, 64).to(E4M3), "has no place"),
         ("deepseek", f"{Q}.weight_scale_inv", torch.ones(64, 1), "takes [1, 1]"),
         ("deepseek", f"{Q}.weight_scale_inv", torch.full((1, 1), torch.nan), "holds nan"),
         ("deepseek", f"{Q}.weight_scale_inv", -torch.ones(1, 1), "holds -1"),
@@ -76,6 +82,15 @@ def test_a_bad_tensor_is_named(copy, form, key, value, cause):
         tensors |= {} if value is None else {key: value}
     message = refusal(folder)
     assert key in message and cause in message
+
+
+@pytest.mark.parametrize("lost", ["gate_proj", "up_proj", "down_proj"])
+def test_a_projection_that_every_expert_lacks_is_named(copy, lost):
+    folder = copy()
+    with tensors_of(folder) as tensors:
+        for key in [key for key in tensors if lost in key]:
+            del tensors[key]
+    assert lost in refusal(folder)
 
 
 GROUP = "quantization_config.config_groups.group_0"
@@ -110,6 +125,7 @@ GROUP = "quantization_config.config_groups.group_0"
         ("compressed static", "quantization_config.ignore", ["re:((a{1000}){1000}){1000}"], None),
         ("compressed static", "quantization_config.ignore", ["re:(.|..|...|....)*(?=\\d)(?=x)"], "within 1 s"),
         ("compressed static", "quantization_config.fp8ir", {"version": 2}, "Upgrade fp8ir"),
+        ("compressed static", f"{GROUP}.output_activations", {"type": "int", "num_bits": 4}, None),
         ("compressed static", f"{GROUP}.weights.type", "int", None),
         ("compressed static", f"{GROUP}.weights.num_bits", 4, None),
         ("compressed static", f"{GROUP}.weights.symmetric", False, None),

@@ -93,6 +93,8 @@ def test_transformers_runs_what_is_saved(tmp_path, recipe, weight_only):
     read = read_by_transformers(tmp_path)
     assert tiny.snr(tiny.logits(read), tiny.logits(model)) > 60
     assert_same_weights(model, read)
+    with pytest.raises(fp8ir.Fp8irError, match="load_model"):
+        fp8ir.quantize_model(read)
 
 
 @pytest.mark.parametrize(

@@ -216,11 +216,11 @@ def test_the_model_outlives_its_files(tmp_path):
     assert_same_weights(model, reference)
 
 
-def test_layers_that_the_model_lacks_are_passed_over(tmp_path):
-    """As DeepSeek's checkpoints hold one more, which predicts further tokens."""
+def test_a_predictor_that_the_model_lacks_is_passed_over(tmp_path):
+    """As DeepSeek's checkpoints hold one more layer, which predicts further tokens."""
     publish(published.model("llama", num_hidden_layers=2), tmp_path, "deepseek")
     with config_of(tmp_path) as config:
-        config["num_hidden_layers"] = 1
+        config |= {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
     assert len(published.fp8_layers(fp8ir.load_model(tmp_path))) == 7
 
 
