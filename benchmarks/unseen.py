@@ -142,7 +142,7 @@ _CASES = {  # each builder, and its nearest tuned neighbour
     "rows/reglu_quant_2x1777x11008": (partial(reglu_quant, 2, 1777, 11008), "rows/swiglu_group_quant_4096x14336"),
     "gemm/53x192x112_tensor": (partial(bare_mm, 53, 192, 112, None), "gemm/32x128x64"),
     "gemm/7001x3584x10752": (partial(bare_mm, 7001, 3584, 10752, -1), "gemm/8192x2048x8192"),
-    "gemm/6151x6144x9216_tensor": (partial(bare_mm, 6151, 6144, 9216, None), "gemm/8192x2048x8192"),
+    "gemm/3907x4608x11264_tensor": (partial(bare_mm, 3907, 4608, 11264, None), "gemm/8192x2048x8192"),
     "decode/separate_qkv_2x1x8192x10240": (partial(separate_qkv, 2, 8192, 64, 8), "decode/qkv_1x4096x6144"),
     "decode/separate_geglu_13x1x2560x10240": (
         partial(separate_gated_mlp, gemma_norm, F.gelu, 13, 1, 2560, 10240),

@@ -1,6 +1,7 @@
 """Each shape of the large matmul's tiles, whether or not the cost model would choose it.
 
 With tiles of 256 columns, these sizes end in a short wave, which is cut in halves, and in a column of half tiles.
+Their last row of tiles has no second for a cluster to pair it with.
 """
 
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from fp8ir.backends.cuda.lowering import tiling
 from fp8ir.ir import ALL, Broadcast, Matmul, apply, transposed
 from tests.backends.cuda.blocks import BF16, exact, ints, powers_of_two
-from tests.backends.cuda.ragged import built, matmul, operands, residual
+from tests.backends.cuda.ragged import built, gated, matmul, operands, residual
 
 pytestmark = pytest.mark.gpu
 M, K, N = 2100, 272, 1864
@@ -28,27 +29,29 @@ def batched():
     def build(a, w, x):
         return apply("add", Matmul(a, transposed(w)), x)
 
-    return built(build, ints(9, 200, K), ints(9, N, K), ints(9, 200, N, dtype=BF16))
+    return built(build, ints(6, 300, K), ints(6, N, K), ints(6, 300, N, dtype=BF16))
 
 
 def groups_of_rows():
     def build(a, w, sa, sb, ends):
         return Matmul(a, transposed(w), sa, sb, (1, ALL), (1, ALL, 1), ends=ends)
 
-    ends = torch.tensor([500, 500, 1000, 1900]).int()
+    ends = torch.tensor([300, 300, 800, 1900]).int()
     return built(build, ints(M, K), ints(4, N, K), powers_of_two(M, 1), powers_of_two(4, 1, N), ends)
 
 
 def groups_along_k():
     def build(a, w, ends):
-        return Matmul(Broadcast(a, (3, 680, K)), Broadcast(transposed(w), (3, K, N)), ends=ends)
+        return Matmul(Broadcast(a, (3, 870, K)), Broadcast(transposed(w), (3, K, N)), ends=ends)
 
-    return built(build, ints(680, K), ints(N, K), torch.tensor([5, 140, 270]).int())
+    return built(build, ints(870, K), ints(N, K), torch.tensor([5, 140, 270]).int())
 
 
 PROGRAMS = {
     "residual": lambda: (residual, *operands(M, K, N), ints(M, N, dtype=BF16)),
     "whole columns of tiles": lambda: (residual, *operands(M, K, 2048), ints(M, 2048, dtype=BF16)),
+    "an odd number of columns of tiles": lambda: (matmul, *operands(M + 256, K, 1700)),
+    "gated": lambda: (gated, *operands(M, K, 2 * 600), ints(M, 600, dtype=BF16)),
     "fast": lambda: (partial(matmul, use_fast_accum=True), *operands(M, K, N)),
     "unboxed": lambda: (partial(matmul, out=torch.float32), *operands(M, K, N + 1)),
     "block scales": block_scaled,

@@ -49,18 +49,22 @@ def tilings(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
 
 def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     region = problem.region
-    k, down = region.rough(problem.k), ceil_div(m, config.cluster_height) * problem.batches
+    k, high = region.rough(problem.k), ceil_div(m, config.height)
     if config.groups_rows:  # a group's last tile is partial, and its idle warpgroups cost less
-        down = maximum(down + problem.groups // 3, minimum(m, problem.groups))
+        high = maximum(high + problem.groups // 3, minimum(m, problem.groups))
     elif problem.groups:
         k = k // problem.groups + K_STEP
-    tiles = down * ceil_div(region.estimate(problem.n), config.panel_width)
+    across = ceil_div(region.estimate(problem.n), config.panel_width)
+    paired, odd = high // config.cluster * problem.batches, high % config.cluster * problem.batches
+    tiles = paired * across + odd * ceil_div(across, 2)
     clusters = region.target.sm_count // config.cluster
     waves = ceil_div(tiles, clusters)
     # A last wave of half tiles takes five eighths of the time.
     eighths = 8 * waves - 3 * (2 * waves - ceil_div(2 * tiles, clusters)) * config.halves
     # Blocks that ask for the same rows at the same time share a read, and with narrow tiles many do.
-    from_l2 = tiles * (config.cluster_height * min(config.width + 64, 256) // 256 + config.width) * K_STEP
+    left = config.height * min(config.width + 64, 256) // 256
+    unshared = minimum(high, problem.groups) // 4 * config.groups_rows * (config.cluster - 1) + odd
+    from_l2 = (high * problem.batches * left + (paired + unshared) * config.width) * across * K_STEP
     fixed, for_four = STEP_CYCLES[config.height]
     step = max(fixed + for_four * config.width // 4, config.stage_bytes // SM_BYTES_A_CYCLE)
     # Even when L2 is not the bound, its traffic takes power from the tensor cores.

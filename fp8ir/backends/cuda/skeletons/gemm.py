@@ -65,7 +65,7 @@ def gemm(
         threads.let_next_kernel_start()
         if grouped:
             if warp == 0:
-                fill_groups(args, sizes[0] if config.groups_rows else sizes[2])
+                fill_groups(args, sizes[0] if config.groups_rows else sizes[2], sizes[1])
             threads.sync_block(1)
         (tiles, uncut), slot, phase, turn = count_tiles(sizes), int32(0), int32(0), int32(0)
         if warp < 4:
@@ -117,7 +117,7 @@ def _right_box(config: GemmConfig, tile: Any, part: Any) -> tuple[Any, Any]:
 
 def _loader(config: GemmConfig, layers: Any) -> Any:
     def load_tile(args: Any, tile: Any, m: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
-        """In a cluster, each block loads half of a whole tile's right operand, for both.
+        """Of two blocks that lie one above the other, each loads one box of the right operand, for both.
 
         TMA is slow to fill rows past the end with zeros, so it is not asked for them, unless groups decide the end.
         """
@@ -131,13 +131,15 @@ def _loader(config: GemmConfig, layers: Any) -> Any:
             pipeline.expect_bytes(landed, lines * K_STEP)
             if rows > 0:
                 pipeline.load_box(at, left_map, (k, tile.row, left), landed)
-            for turn in range(config.right_boxes // config.cluster):
-                part = rank + turn
+            for part in range(config.right_boxes):
                 if part == 0 or tile.whole:
                     to = at + (config.height + part * config.right_box_rows) * K_STEP
                     source, column = _right_box(config, tile, part)
-                    layer = second_panel if part else first_panel
-                    pipeline.load_box(to, source, (k, column, layer), landed, config.cluster)
+                    corner = k, column, second_panel if part else first_panel
+                    if config.cluster == 1 or tile.alone:
+                        pipeline.load_box(to, source, corner, landed)
+                    elif part == rank:
+                        pipeline.load_box(to, source, corner, landed, config.cluster)
             slot, phase = advance(slot, phase, config.stages)
         return slot, phase
 

@@ -1,6 +1,6 @@
 """Which tile of which matrix a block of the large matmul works on.
 
-A grouped matmul first builds a table in shared memory: where each group starts, and how many rows of clusters come
+A grouped matmul first builds a table in shared memory: where each group starts, and how many clusters' tiles come
 before it. The entries are made to rise and stay inside the operands, whatever the caller's boundaries are. One
 more group holds the rows past the last boundary; it has no products, so those rows become zeros.
 """
@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     k_start: Any
     k_end: Any
     whole: Any  # else it has only the first half of its columns
+    alone: Any  # in the last of an odd number of rows of tiles, where a cluster's blocks lie side by side
 
 
 @staged
@@ -36,8 +37,15 @@ def _set_entry(config: GemmConfig, group: Number, start: Number, tiles: Number) 
     write_words(shared_start() + config.groups_at + scalar(group, I32) * 8, [scalar(start, I32), scalar(tiles, I32)], 8)
 
 
+@device
+def _cover(config: GemmConfig, rows: Any, n: Any) -> Any:
+    """How many clusters' tiles a matrix takes."""
+    high, across = div(rows + config.height - 1, config.height), div(n + config.panel_width - 1, config.panel_width)
+    return int32(div(high, config.cluster) * across + mod(high, config.cluster) * div(across + 1, 2))
+
+
 def group_table(config: GemmConfig, group_end: Any) -> Any:
-    def fill(args: Any, size: Any) -> None:
+    def fill(args: Any, size: Any, n: Any) -> None:
         """For one warp. `size` is that of the axis which the groups divide."""
         lane, reached, tiles = special("laneid"), int32(0), int32(0)
         for first in range(0, config.groups + 2, WARP):
@@ -46,7 +54,7 @@ def group_table(config: GemmConfig, group_end: Any) -> Any:
             start = running("max", max(0 if group == 0 else size if group > config.groups else given, reached))
             below = from_lane("up", start, 1)
             rows = start - (below if lane else reached)
-            before = running("sum", div(rows + config.cluster_height - 1, config.cluster_height)) + tiles
+            before = running("sum", _cover(config, rows, n)) + tiles
             if group <= config.groups + 1:
                 _set_entry(config, group, start, before)
             reached, tiles = from_lane("idx", start, WARP - 1), from_lane("idx", before, WARP - 1)
@@ -56,48 +64,61 @@ def group_table(config: GemmConfig, group_end: Any) -> Any:
 
 def tile_order(config: GemmConfig) -> tuple[Any, Any]:
     """Functions of the problem's extents that count the tiles, and that find one."""
-    tall, wide, halvings = config.cluster_height, config.panel_width, config.groups.bit_length()
-    band = config.band_rows // tall
+    wide, halvings, place = config.panel_width, config.groups.bit_length(), _placer(config)
 
     def count(extents: Any) -> tuple[Any, Any]:
         """All blocks' tiles, and the clusters' tiles before those that are cut in halves."""
         m, n, _, batches = extents
-        down = (
-            _entry(config, config.groups + 1, TILES_BEFORE) if config.groups_rows else div(m + tall - 1, tall) * batches
+        tiles = (
+            _entry(config, config.groups + 1, TILES_BEFORE) if config.groups_rows else _cover(config, m, n) * batches
         )
-        tiles, clusters = int32(down * div(n + wide - 1, wide)), div(special("nctaid.x"), config.cluster)
+        clusters = div(special("nctaid.x"), config.cluster)
         last_wave = mod(tiles, clusters)
         halved = last_wave if config.halves and 2 * last_wave <= clusters else int32(0)
         return int32((tiles + halved) * config.cluster), int32(tiles - halved)
 
     def find(extents: Any, uncut: Any, tile: Any) -> Any:
-        """Within a matrix, clusters go down a band, then across."""
         m, n, k, _ = extents
-        number, half = div(tile, config.cluster), int32(0)
+        number, half, group = div(tile, config.cluster), int32(0), int32(0)
         whole = not config.halves or number < uncut
         if not whole:
             number, half = int32(uncut + div(number - uncut, 2)), mod(number - uncut, 2)
-        down, across, group = div(m + tall - 1, tall), div(n + wide - 1, wide), int32(0)
         top, bottom, k_start, k_end = int32(0), int32(m), int32(0), int32(k)
         if config.groups_rows:
             for halving in range(halvings):
                 probe = int32(min(group + ((1 << halvings - 1) >> halving), config.groups))
-                group = probe if _entry(config, probe, TILES_BEFORE) * across <= number else group
+                group = probe if _entry(config, probe, TILES_BEFORE) <= number else group
             top, bottom = _entry(config, group, START), _entry(config, group + 1, START)
-            down = div(bottom - top + tall - 1, tall)
-            number = int32(number - _entry(config, group, TILES_BEFORE) * across)
+            number = int32(number - _entry(config, group, TILES_BEFORE))
             k_end = int32(0) if group == config.groups else k_end
         elif config.batched:
-            group, number = div(number, down * across), mod(number, down * across)
+            group, number = div(number, _cover(config, m, n)), mod(number, _cover(config, m, n))
             if config.groups:
                 k_start, k_end = _entry(config, group, START), _entry(config, group + 1, START)
-        above, within = int32(div(number, band * across) * band), mod(number, band * across)
-        column, row = div(within, band), mod(within, band)
-        if int32(down - above) < band:  # only the last band takes a real division
-            column, row = div(within, down - above), mod(within, down - above)
-        row = int32(top + (above + row) * tall + mod(tile, config.cluster) * config.height)
-        column = int32(column * wide + half * (wide // 2))
+        row, column, alone = place(number, mod(tile, config.cluster), int32(bottom - top), n)
+        column = int32(column + half * (wide // 2))
         whole = not config.halves or (whole and column + wide // 2 < n)
-        return Tile(group, row, bottom, column, k_start, k_end, whole)
+        return Tile(group, int32(top + row), bottom, column, k_start, k_end, whole, alone)
 
     return device(count), device(find)
+
+
+def _placer(config: GemmConfig) -> Any:
+    band = config.band_rows // config.cluster_height
+
+    def place(number: Any, rank: Any, rows: Any, n: Any) -> tuple[Any, Any, Any]:
+        """Within a matrix, clusters go down a band, then across. An odd row's tile comes between its two columns."""
+        high, across = div(rows + config.height - 1, config.height), div(n + config.panel_width - 1, config.panel_width)
+        above, within = int32(div(number, band * across) * band), mod(number, band * across)
+        column, row, alone = div(within, band), mod(within, band), False
+        down, odd = int32(div(high, config.cluster) - above), mod(high, config.cluster)
+        if down < band:  # only the last band takes a real division
+            pair, turn = div(within, 2 * down + odd), mod(within, 2 * down + odd)
+            alone, second = odd == 1 and turn == down, turn >= down + odd
+            column, row = int32(2 * pair + (rank if alone else second)), int32(turn - second * (down + odd))
+        row = int32((above + row) * config.cluster_height + (0 if alone else rank * config.height))
+        if alone and column == across:  # a block with nothing to do
+            row, column = rows, int32(0)
+        return row, int32(column * config.panel_width), alone
+
+    return device(place)
