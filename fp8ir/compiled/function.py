@@ -68,6 +68,8 @@ class CompiledFunction(Compiled):
         if is_dynamo_compiling() or TRACING.get() or is_transformed():
             return self._fn(*args, **kwargs)
         tensors, scope, setting = self._take_apart(args, kwargs)
+        if scope.state.may_tell_apart(tensors):
+            return self._fn(*args, **kwargs)
         bound = scope.recent
         if bound is None or bound.setting != setting or not bound.fits(inputs := [*tensors, *bound.captured]):
             key = setting, describe(tensors)
@@ -139,7 +141,8 @@ class CompiledFunction(Compiled):
         if scope is None or not scope.state.is_current():
             scope = self._new_scope(identities, objects)
         autocast = torch._C._is_any_autocast_enabled() and autocast_dtypes()
-        return tensors, scope, (outline, torch.is_grad_enabled(), torch.get_default_dtype(), autocast)
+        inference = "is_inference_mode_enabled" in scope.state.used_names and torch.is_inference_mode_enabled()
+        return tensors, scope, (outline, torch.is_grad_enabled(), inference, torch.get_default_dtype(), autocast)
 
     def _new_scope(self, identities: tuple[int, ...], objects: Sequence[Any]) -> Scope:
         """It goes when one of the objects does, for it holds their tensors."""

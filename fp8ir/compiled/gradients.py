@@ -3,6 +3,7 @@
 So the forward pass is the same plan, with the same bits, whether or not anything needs gradients.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from fp8ir.frontend.derivatives import autograd_on
 from fp8ir.frontend.state import Snapshot
 from fp8ir.frontend.structure import Branch, flatten, unflatten
 from fp8ir.frontend.trace import Trace
-from fp8ir.ir import Expr, Graph, Opaque
+from fp8ir.ir import Expr
 
 _DEVICE_TYPES = ("cpu", "cuda")
 
@@ -100,8 +101,8 @@ class Recomputed(torch.autograd.Function):
         ctx.save_for_backward(*arguments, *(x for x in inputs[count:] if not x.is_inference()))
         ctx.set_materialize_grads(False)
         ctx.forward = forward
-        ctx.seeds = _seeds(forward.trace.device) if _draws_random_numbers(forward.trace.graph) else {}
-        return tuple(launch(inputs))
+        ctx.seeds = _seeds(forward.trace.device) if forward.trace.draws_random_numbers else {}
+        return _writable(launch(inputs), inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -117,14 +118,12 @@ class Recomputed(torch.autograd.Function):
         return None, None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
 
 
-def _draws_random_numbers(graph: Graph) -> bool:
-    """Any op with an effect may, except attention without dropout."""
-    node = graph.last_effect
-    while isinstance(node, Opaque):
-        if not node.target.startswith("aten.scaled_dot_product_attention.") or any(node.args[4:5]):
-            return True
-        node = node.after
-    return False
+def _writable(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Autograd forbids changing a view that a `Function` returns. One that shares memory with nothing is no view."""
+    if not any(x._is_view() for x in results):
+        return tuple(results)
+    owners = Counter(x.untyped_storage()._cdata for x in (*results, *inputs))
+    return tuple(x.detach() if owners[x.untyped_storage()._cdata] == 1 else x for x in results)
 
 
 def _seeds(device: torch.device) -> dict[torch.Generator, Tensor]:

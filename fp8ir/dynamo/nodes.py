@@ -29,8 +29,11 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 
 def may_be_written(node: fx.Node) -> bool:
-    """Anywhere in a graph from Dynamo, whose fake tensors have counted the writes to their memory."""
-    return any(tensor.is_inference() or tensor._version for tensor in tensors_of(node))
+    """Anywhere in a graph from Dynamo, whose fake tensors have counted the writes. A `.data` counts its own."""
+    memory = {tensor.untyped_storage()._cdata for tensor in tensors_of(node)}
+    datas = node.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr, sort=False)  # type: ignore[attr-defined]
+    aliases = (x for each in (node, *datas) for x in tensors_of(each) if x.untyped_storage()._cdata in memory)
+    return any(tensor.is_inference() or tensor._version for tensor in aliases)
 
 
 def inputs_of(graph: fx.Graph) -> list[fx.Node]:

@@ -14,6 +14,7 @@ from fp8ir.frontend import grouped_mm, library, scaled_mm
 from fp8ir.frontend.aten import rule_for
 from fp8ir.frontend.aten.indexing import MOST_BOUNDARIES
 from fp8ir.frontend.derivatives import DECOMPOSITIONS
+from fp8ir.frontend.mutation import functionalize, reshape_in_place, updates_statistics
 from fp8ir.frontend.sizes import symbols_of
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEPT_WHOLE = (aten.scaled_dot_product_attention, aten.native_batch_norm)  # the kernel is chosen for the real tensors
+_RECURRENT = (aten.mkldnn_rnn_layer, aten._cudnn_rnn)
 _MOST_SYMBOLIC_PIECES = 32
 
 
@@ -42,10 +44,12 @@ def simplify(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> 
     if op is aten.copy_.default:
         return NotImplemented
     if torch.Tag.inplace_view in op.tags:
-        return _reshape_in_place(recorder, op, args, kwargs)
+        return reshape_in_place(recorder, op, args, kwargs)
     if op._schema.is_mutable:
-        return _functionalize(recorder, op, args, kwargs)
-    if _updates_statistics(op, args):
+        return functionalize(recorder, op, args, kwargs)
+    if op.overloadpacket in _RECURRENT:
+        recorder.give_up(f"what {op} gives depends on its library. Leave this layer out.")
+    if updates_statistics(op, args):
         recorder.give_up(f"{op} updates running statistics. Call eval(), or leave this layer out.")
     if op in _SPECIAL and (result := _SPECIAL[op](recorder, *args, **kwargs)) is not NotImplemented:
         return result
@@ -66,71 +70,6 @@ def _record(recorder: Recorder, op: Any, *args: Any) -> Any:
 def asks_for_metadata(op: Any) -> bool:
     name = op.overloadpacket.__name__
     return bool(name.startswith("sym_") or name in ("is_contiguous", "is_same_size", "size", "stride", "numel", "dim"))
-
-
-def _by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    declared = op._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in declared if argument.has_default_value()}
-    return defaults | {argument.name: value for argument, value in zip(declared, args, strict=False)} | kwargs
-
-
-def _updates_statistics(op: Any, args: Any) -> bool:
-    """Batch norms write to operands that their schemas call read-only."""
-    given = _by_name(op, args, {})
-    return given.get("running_mean") is not None and bool(given.get("training") or given.get("use_input_stats"))
-
-
-def _without_mutation(op: Any) -> Any:
-    """The overload that takes the same arguments, apart from `out`, and gives new tensors."""
-
-    def arguments(overload: Any) -> list[tuple[str, str]]:
-        options = ("dtype", "layout", "device", "pin_memory")  # a factory's, which its out= form lacks
-        kept = (a for a in overload._schema.arguments if not a.is_out and not (a.kwarg_only and a.name in options))
-        return [(argument.name, str(argument.type)) for argument in kept]
-
-    stem = op.overloadpacket.__name__
-    stem = stem.replace("__i", "__") if stem.endswith("__") else stem.removesuffix("_")
-    for name in f"{stem}_functional", stem:
-        packet: Any = getattr(getattr(torch.ops, op.namespace), name, None)
-        for overload in (getattr(packet, variant) for variant in packet.overloads()) if packet else ():
-            writes = overload._schema.is_mutable or not torch._C._dispatch_has_kernel(overload.name())
-            if not writes and arguments(overload) == arguments(op):
-                return overload
-    return None
-
-
-def _functionalize(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """x.add_(y) and torch.add(x, y, out=x) are x.copy_(x + y), so that `copy_` is the only write."""
-    written = [argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
-    given = _by_name(op, args, kwargs)
-    targets = [given[argument.name] for argument in written]
-    functional = _without_mutation(op)
-    if functional is None or len(functional._schema.returns) != len(targets) or not all(map(torch.is_tensor, targets)):
-        recorder.give_up(f"{op} changes its operands and has no functional form. Move it out of the function.")
-    given = {"dtype": targets[0].dtype, "device": targets[0].device} | given  # an out= form takes these from `out`
-    taken = [argument for argument in functional._schema.arguments if argument.name in given]
-    named = {argument.name: given[argument.name] for argument in taken if argument.kwarg_only}
-    results = functional(*(given[argument.name] for argument in taken if not argument.kwarg_only), **named)
-    for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
-        converts = torch.Tag.pointwise in functional.tags and torch.can_cast(result.dtype, target.dtype)
-        if result.shape != target.shape or not (result.dtype == target.dtype or converts):
-            recorder.give_up(f"{op} writes a result of another shape or dtype. Give it a tensor that fits.")
-        aten.copy_.default(target, result)
-    return tuple(targets) if len(targets) > 1 else targets[0]
-
-
-def _reshape_in_place(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """x.unsqueeze_(0) makes x stand for x.unsqueeze(0)."""
-    if op is aten.detach_.default:
-        return args[0]
-    functional = _without_mutation(op)
-    if functional is None or not functional.is_view or recorder.is_input(args[0]):
-        recorder.give_up(f"{op} changes a tensor's shape in place. Use the form without the underscore.")
-    view = functional(*args, **kwargs)
-    with _pop_mode_temporarily():
-        recorder.infer(op, args, kwargs)
-    recorder.rebind(args[0], view)
-    return args[0]
 
 
 def _slice(recorder: Recorder, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
@@ -249,6 +188,13 @@ def _library_matmul(_: Recorder, a: Any, b: Any, *others: Any) -> Any:
     return _fix_weight(a, b)
 
 
+def _index_copy(_: Recorder, x: Any, dim: int, index: Any, rows: Any) -> Any:
+    """There are as many rows as indices, which PyTorch 2.11's fake result does not say."""
+    if index.dim() == 1 and -rows.dim() <= dim < rows.dim():
+        bool(index.shape[0] == rows.shape[dim])
+    return NotImplemented
+
+
 def _search(boundaries: Any) -> Any:
     """A short search is unrolled, for its length."""
     return _fix(boundaries.shape if boundaries.dim() == 1 and boundaries.shape[0] <= MOST_BOUNDARIES else ())
@@ -268,6 +214,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),
     **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _split),
     **dict.fromkeys([aten.chunk.default, aten.tensor_split.sections], _cut),
+    aten.index_copy.default: _index_copy,
     aten.unbind.int: _fix_axis,
     torch.ops.prims.convert_element_type.default: lambda _, x, dtype: aten._to_copy.default(x, dtype=dtype),
     aten.lift_fresh_copy.default: lambda _, x: x.clone(),

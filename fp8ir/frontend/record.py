@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8ir.frontend import decompose
+from fp8ir.frontend.callers import in_checkpoint, in_custom_function, is_autograd_on, is_read_by_user
 from fp8ir.frontend.derivatives import attention
 from fp8ir.frontend.errors import Refused, Untraceable, user_location
 from fp8ir.frontend.sizes import TokenSizes, symbols_of
@@ -75,6 +76,7 @@ class Recorder(TorchDispatchMode):
         self.inputs: list[Input] = []
         self.steps: list[Step] = []
         self.used_grad_mode = False
+        self.draws_in_checkpoint = self.saw_requires_grad = False
         self.last_operands: list[torch.Tensor] = []
         self.fp8_symbols: set[Any] = set()
         self._fake_mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
@@ -88,6 +90,7 @@ class Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             fake = self._empty(*self.sizes.shape_and_strides(position, tensor), tensor.dtype, tensor.device)
             self.inputs.append(Input(tensor, self._remember(fake), is_literal))
+            fake.requires_grad = tensor.requires_grad and position >= 0
         return fake
 
     def fake_of(self, tensor: torch.Tensor) -> FakeTensor:
@@ -132,10 +135,31 @@ class Recorder(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             args, kwargs = tree_map_only(torch.Tensor, self.fake_of, (args, kwargs or {}))
             self.last_operands = _tensors((args, kwargs))
-            self.used_grad_mode |= torch.is_grad_enabled() or (self._began_in_grad_mode and _in_custom_function())
+            self._note_autograd(op)
             with self:
                 result = decompose.simplify(self, op, args, kwargs)
             return self.record(op, args, kwargs) if result is NotImplemented else result
+
+    def _note_autograd(self, op: Any) -> None:
+        in_function = self._began_in_grad_mode and in_custom_function()
+        self.used_grad_mode |= torch.is_grad_enabled() or in_function
+        self.saw_requires_grad |= in_function  # as ctx.needs_input_grad
+        if in_function and in_checkpoint("CheckpointFunction.forward"):
+            self.give_up("a reentrant checkpoint runs its own backward pass. Pass use_reentrant=False.")
+        if torch.Tag.nondeterministic_seeded in op.tags and self.used_grad_mode:
+            self.draws_in_checkpoint |= in_checkpoint("checkpoint")
+
+    def check_attribute(self, name: str, tensor: torch.Tensor) -> None:
+        """Of those that autograd keeps, a trace knows only whether an input requires gradients."""
+        if name == "grad" and not is_autograd_on():
+            self.give_up("a tensor's .grad changes from call to call. Pass the gradient as an argument.")
+        if name in ("requires_grad", "grad_fn", "is_leaf") and not is_autograd_on() and is_read_by_user():
+            self.saw_requires_grad = True
+            with torch._C.DisableTorchFunction():
+                may_be_tracked = any(entry.tensor.requires_grad for entry in self.inputs)
+                is_known = name == "requires_grad" and (self.is_input(tensor) or not self._began_in_grad_mode)
+            if may_be_tracked and not is_known:
+                self.give_up(f"a computed tensor's .{name} is autograd's to know. Ask an argument's requires_grad.")
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = _tensors((args, kwargs))
@@ -212,6 +236,8 @@ class _PythonCalls(TorchFunctionMode):
         for tensor in args:
             if isinstance(tensor, torch.Tensor):
                 self._recorder.fake_of(tensor)
+        if name == "__get__":
+            self._recorder.check_attribute(getattr(function.__self__, "__name__", ""), args[0])
         if function is scaled_dot_product_attention:
             function = attention
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") is not None and not _tensors(args):
@@ -222,11 +248,6 @@ class _PythonCalls(TorchFunctionMode):
                 return function(*args, **kwargs)
         except _REFUSALS as error:
             raise _refused(name, error) from None
-
-
-def _in_custom_function() -> bool:
-    """An `autograd.Function` switches both of autograd's modes off, where `no_grad` leaves the forward one on."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _refused(what: str, error: Exception) -> Refused:

@@ -4,13 +4,14 @@ A trace is valid for one `key`. Its tensors are found again by their place in `t
 submodule by one of the same make, needs no new trace.
 """
 
-import argparse
 import operator
 import sys
+import threading
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,10 @@ from fp8ir.frontend.bytecode import names_in
 from fp8ir.frontend.structure import SCALARS, flatten, scalar_key
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "fp8ir"}
-_RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_RECORDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, threading.local)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS)
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules", *_HOOKS)
 _MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *_MODULE_PARTS}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -40,6 +43,9 @@ class Snapshot:
         self.tallies: list[Any] = []
         """What the function only appends to or counts in. Its results cannot depend on these."""
         self.caches: list[Any] = []
+        self.used_names = {"forward", "__call__", "__getitem__", "__getattr__"}
+        """Of attributes and globals, in code that is not a library's."""
+        self._compares_identities = False
         self._tokens: list[object] = []
         self._identical = _Checks()
         self._equal = _Checks()
@@ -59,6 +65,13 @@ class Snapshot:
                 return False
         return True
 
+    def may_tell_apart(self, arguments: Sequence[torch.Tensor]) -> bool:
+        """Whether the code may notice what a trace's stand-ins lack: Python attributes, or that two are one object."""
+        if any(map(vars, arguments)) and not all(self.used_names.isdisjoint(vars(x)) for x in arguments):
+            return True
+        count = len(arguments) + len(self.tensors)
+        return self._compares_identities and len({*map(id, arguments), *map(id, self.tensors)}) < count
+
     def restore(self) -> None:
         for undo in self._undo:
             undo()
@@ -75,7 +88,6 @@ class Snapshot:
 
     def _walk(self, roots: Iterable[Any]) -> None:
         self._pending = deque(("", root) for root in roots)
-        self._used_names = {"forward", "__call__", "__getitem__", "__getattr__"}
         self._namespaces: list[tuple[Any, set[str]]] = []
         seen: dict[int, tuple[int, Any]] = {}
         while self._pending:
@@ -111,7 +123,9 @@ class Snapshot:
                 self._visit_object(name, value)
         elif type(value) in _WRAPPERS:
             self._pending += [(name, getattr(value, part)) for part in _WRAPPERS[type(value)]]
-        elif isinstance(value, _RECORDS) or not _is_library(type(value)):
+        elif isinstance(value, ContextVar):
+            self._pending.append((name, self._identical.add(partial(value.get, _MISSING))))
+        elif _is_record(value):
             self._visit_object(name, value)
         else:
             self._tokens.append(value)
@@ -145,6 +159,10 @@ class Snapshot:
 
     def _visit_object(self, name: str, value: Any) -> None:
         self._pending.append((name, type(value)))
+        if isinstance(value, torch.nn.Module):
+            self._pending.append(("hook", _GLOBAL_HOOKS))
+        if isinstance(value, threading.local):  # another thread has another dict
+            self._identical.add(partial(vars, value))
         if hasattr(value, "__dict__"):
             self._visit_dict(name, vars(value), _MODULE_BOOKKEEPING if isinstance(value, torch.nn.Module) else ())
         for owner in type(value).__mro__:
@@ -170,7 +188,8 @@ class Snapshot:
             else:
                 self._visit_attribute(name, cell, "cell_contents")
         if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            self._used_names |= reads.attributes
+            self.used_names |= reads.attributes
+            self._compares_identities |= reads.compares_identities
             self._pending.append(("", vars(function) or None))
             for name in reads.globals:
                 if name in reads.tallies and not flatten(value := function.__globals__.get(name)).tensors:
@@ -179,9 +198,16 @@ class Snapshot:
                     self._visit_entry(function.__globals__, name, function.__globals__)
 
     def _visit_namespaces(self) -> None:
-        """Of a class or a Python module, only what some code names: the rest may be a whole library."""
+        """Of a class or a Python module, only what some code names: the rest may be a whole library.
+
+        `getattr` may name anything, so then its numbers and tensors count too.
+        """
         for owner, visited in self._namespaces:
-            for name in sorted((vars(owner).keys() & self._used_names) - visited):
+            names = vars(owner).keys() & self.used_names
+            if "getattr" in self.used_names:
+                plain = (name for name, value in vars(owner).items() if isinstance(value, (*SCALARS, torch.Tensor)))
+                names |= {name for name in plain if not name.startswith("__")}
+            for name in sorted(names - visited):
                 visited.add(name)
                 self._visit_entry(vars(owner), name, owner)
 
@@ -199,6 +225,12 @@ class _Checks(list[tuple[Callable[[], Any], Any]]):
     def add(self, reader: Callable[[], Any]) -> Any:
         self.append((reader, value := reader()))
         return value
+
+
+def _is_record(value: Any) -> bool:
+    """Whether its attributes are followed. A library's object is unhashable if its contents are its value."""
+    is_mutable = type(value).__hash__ is None and hasattr(value, "__dict__")
+    return is_mutable or isinstance(value, _RECORDS) or not _is_library(type(value))
 
 
 def _is_library(owner: Any) -> bool:

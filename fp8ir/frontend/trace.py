@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
@@ -18,11 +19,13 @@ from fp8ir.frontend.sizes import Axis, Guards, TokenSizes, token_axes
 from fp8ir.frontend.state import Snapshot
 from fp8ir.frontend.structure import Branch, Flat, flatten, unflatten
 from fp8ir.frontend.tensors import alignment, has_layout, has_shape, sizes_of
-from fp8ir.ir import Fp8irError, Graph, Size
+from fp8ir.ir import Fp8irError, Graph, Opaque, Size
 from fp8ir.ir.types import ALIGNED
 
 Dynamic: TypeAlias = bool | Mapping[int | str, int | Collection[int]] | None
 """Which axes are symbolic: None or True for the leading ones, False for none, or the axes of each named argument."""
+_SEEDING = frozenset({"manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng"})
+_FAKES_OWN = frozenset({*FakeTensor.__annotations__, *dir(FakeTensor)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,18 @@ class Trace:
     returned_inputs: Mapping[int, int]
     """For each output that is an input itself, that input's position."""
     used_grad_mode: bool
+    requires_grad: tuple[bool, ...]
+    """Of each input, if the function may have asked."""
+
+    @cached_property
+    def draws_random_numbers(self) -> bool:
+        """Any op with an effect may, except attention without dropout."""
+        node = self.graph.last_effect
+        while isinstance(node, Opaque):
+            if not node.target.startswith("aten.scaled_dot_product_attention.") or any(node.args[4:5]):
+                return True
+            node = node.after
+        return False
 
     def captured_from(self, state: Snapshot) -> list[torch.Tensor]:
         return [state.tensors[source] if isinstance(source, int) else source for source in self.captured]
@@ -49,6 +64,8 @@ class Trace:
         """The symbols' values, if the graph is right for these inputs."""
         params = self.graph.params
         if any(tensor.dim() != param.type.rank for tensor, param in zip(inputs, params, strict=True)):
+            return None
+        if any(tensor.requires_grad != did for tensor, did in zip(inputs, self.requires_grad, strict=False)):
             return None
         sizes = sizes_of(params, inputs)
         if 0 in sizes.values() or not self.guards.hold_for(sizes):
@@ -103,6 +120,9 @@ def trace_call(
         # A size of 1 that was taken for a token count is the likeliest cause, and a later operand's more so.
         blamed = (sizes.stand_ins_of(operand.shape) for operand in reversed(suspects))
         axes -= sizes.fixed_stand_ins() or next(filter(None, blamed), sizes.stand_ins) or axes
+    if traced.draws_random_numbers and (recorder.draws_in_checkpoint or state.used_names & _SEEDING):
+        message = "the function sets the state of its random numbers, as a checkpoint does. Do that outside it."
+        raise Untraceable(message, user_location())
     if strict:
         refuse_opaque(traced.graph)
     return traced
@@ -120,6 +140,9 @@ def _attempt(fn: Callable[..., Any], arguments: Flat, names: list[str], state: S
         if not isinstance(other, torch.SymInt):
             message = f"the function returns a {type(other).__name__}. Return tensors, numbers or containers of them."
             raise Untraceable(message, user_location())
+    for tensor in (*fakes, *outputs.tensors):
+        for name in state.used_names & vars(tensor).keys() - _FAKES_OWN if isinstance(tensor, FakeTensor) else ():
+            raise Untraceable(f"the function sets .{name} on a tensor. Return that value instead.", user_location())
     values = [recorder.value_of(tensor) for tensor in outputs.tensors]
 
     places = {id(tensor): place for place, tensor in enumerate(state.tensors)}
@@ -141,6 +164,7 @@ def _attempt(fn: Callable[..., Any], arguments: Flat, names: list[str], state: S
         tuple(map(recorder.sizes.settled, outputs.objects)),
         {index: positions[value] for index, value in enumerate(values) if value in positions},
         recorder.used_grad_mode,
+        tuple(entry.tensor.requires_grad for entry in recorder.inputs if recorder.saw_requires_grad),
     )
 
 

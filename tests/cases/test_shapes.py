@@ -87,3 +87,15 @@ def test_a_long_sum_of_one_sign_keeps_its_small_terms():
 @close
 def test_a_long_sum_with_many_rows():
     return lambda a, w, s: scaled_mm(a, w, s, s, F32), positive(272, 2048), positive(16, 2048), torch.tensor(0.5)
+
+
+@exact
+def test_a_product_of_some_of_the_tokens_with_themselves():
+    """Its columns are a quotient of the token count, by which the algebra of sizes cannot always divide."""
+
+    def fn(x, scale):
+        odd, last = (part.float() * scale for part in (x[:, ::2], x.chunk(2, 1)[-1]))
+        y = odd @ odd.mT
+        return y[..., :-1] * y[..., 1:], (last @ last.mT).flatten()
+
+    return fn, ints(3, 301, 32), powers_of_two(1)

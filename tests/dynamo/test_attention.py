@@ -64,6 +64,12 @@ def written(row, column):
     return mask
 
 
+def written_through_data(row, column):
+    mask = row >= column
+    mask.data[0, 5] = True
+    return mask
+
+
 MASKS = {
     "causal": (lambda row, column: row >= column, False),
     "additive": (lambda row, column: torch.where(row >= column, 0.0, -torch.inf).bfloat16(), False),
@@ -72,6 +78,7 @@ MASKS = {
     "bias": (lambda row, column: torch.where(row >= column, 0.0, -2.0).bfloat16(), True),
     "random": (lambda row, column: (row >= column) | (torch.rand(KEYS, device=row.device) < 1e-9), True),
     "written": (written, True),
+    "written through data": (written_through_data, True),
 }
 
 

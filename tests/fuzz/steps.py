@@ -1,5 +1,6 @@
 """The kinds of step other than matmuls. Each takes the builder and a value, adds steps that read it, and gives one."""
 
+import numpy as np
 import torch
 
 from fp8ir.ir import POINTWISE
@@ -15,6 +16,11 @@ _ULPS = 4
 
 def _last_bits(ideal, *_):
     return _ULPS * ideal.abs()
+
+
+def _exact_root(x):
+    with np.errstate(invalid="ignore"):
+        return torch.tensor(np.sqrt(x.cpu().numpy()), device=x.device)
 
 
 def table_function(p, x):
@@ -35,8 +41,8 @@ def table_function(p, x):
             p.step(f"{{0}}.to({p[x].dtype})", each) if p[each].dtype != p[x].dtype else each for each in operands
         ]
         return p.step(code, *operands, slack=_last_bits, reads_zero_signs=True)
-    if fn == "sqrt":  # PyTorch's own is not always correctly rounded
-        return p.step(code, x, slack=lambda *_: 0)
+    if fn == "sqrt":  # PyTorch's own is not always correctly rounded, in float64 either
+        return p.step(code, x, ideal=_exact_root, slack=lambda *_: 0)
     return p.step(code, *operands, keeps_zero_signs=fn not in ("max", "min"), reads_zero_signs=fn == "div")
 
 

@@ -38,10 +38,11 @@ class Problem:
         self.batched, self.batches = bool(batches), product(batches)
         self.groups = 0 if self.matmul.ends is None else region.estimate(self.matmul.ends.type.numel)
         self.g = symbol("g", self.matmul.b.shape[0]) if self.matmul.b.type.rank == 3 else 0
-        self.n = outputs[0][0].type.numel // (self.batches * self.m)
+        count = outputs[0][0].type.numel  # a quotient of sums may not simplify, so all columns are not divided out
+        self.n = self.matmul.shape[-1] if count == self.matmul.type.numel else count // (self.batches * self.m)
         self.whole = Frame(axis(ROW, self.batches * self.m, "", [0], 1, 1), axis(COLUMN, self.n, "", [0], 1, 1))
         read = reached([(result, self.whole.position) for result, _ in outputs])
-        self.panels = [panel_at(self.whole, node, position) for node, position in read if isinstance(node, Matmul)]
+        self.panels = [*dict.fromkeys(panel_at(self.whole, x, at) for x, at in read if isinstance(x, Matmul))]
         maps = [node.fn for node, _ in read if isinstance(node, Map)]
         self.epilogue_work = sum(LONG_OP if POINTWISE[fn].transcendental or fn == "div" else 1 for fn in maps)
         """About how many instructions an element of the result takes."""
@@ -140,4 +141,7 @@ def is_stack(operand: Node) -> bool:
 
 
 def panel_at(frame: Frame, matmul: Matmul, position: Size) -> Panel:
-    return Panel(matmul, position - frame.rows.index * matmul.shape[-1] - frame.columns.index)
+    """Fusion has shown the shift to be the same everywhere, so what is left of the indices may be taken for zero."""
+    shift = position - frame.rows.index * matmul.shape[-1] - frame.columns.index
+    indices = ["g", *(name for along in frame for name in (along.run, along.lane))]
+    return Panel(matmul, substitute(shift, dict.fromkeys(indices, 0)))
