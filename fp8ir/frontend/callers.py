@@ -24,10 +24,19 @@ def in_checkpoint(function: str) -> bool:
     )
 
 
+def reads_needs_input_grad() -> bool:
+    """Whether the traced code is inside a function of the user's that names it."""
+    return any("needs_input_grad" in frame.f_code.co_names and _is_users(_module(frame)) for frame in _frames())
+
+
 def is_read_by_user() -> bool:
     """PyTorch's and fp8ir's own code read a tensor's flags only to choose between equal ways."""
     reader = next((name for name in map(_module, _frames()) if not name.startswith("fp8ir.frontend.")), "fp8ir")
-    return reader.partition(".")[0] not in ("torch", "fp8ir")
+    return _is_users(reader)
+
+
+def _is_users(module: str) -> bool:
+    return module.partition(".")[0] not in ("torch", "fp8ir")
 
 
 def _frames() -> Iterator[FrameType]:

@@ -22,7 +22,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp8ir.frontend import decompose
-from fp8ir.frontend.callers import in_checkpoint, in_custom_function, is_autograd_on, is_read_by_user
+from fp8ir.frontend.callers import (
+    in_checkpoint,
+    in_custom_function,
+    is_autograd_on,
+    is_read_by_user,
+    reads_needs_input_grad,
+)
 from fp8ir.frontend.derivatives import attention
 from fp8ir.frontend.errors import Refused, Untraceable, user_location
 from fp8ir.frontend.sizes import TokenSizes, symbols_of
@@ -146,6 +152,8 @@ class Recorder(TorchDispatchMode):
         self.saw_requires_grad |= in_function  # as ctx.needs_input_grad
         if in_function and in_checkpoint("CheckpointFunction.forward"):
             self.give_up("a reentrant checkpoint runs its own backward pass. Pass use_reentrant=False.")
+        if in_function and not is_autograd_on() and reads_needs_input_grad() and self._may_be_tracked():
+            self.give_up("a Function's forward reads ctx.needs_input_grad. Read it in backward only.")
         if torch.Tag.nondeterministic_seeded in op.tags and self.used_grad_mode:
             self.draws_in_checkpoint |= in_checkpoint("checkpoint")
 
@@ -156,10 +164,13 @@ class Recorder(TorchDispatchMode):
         if name in ("requires_grad", "grad_fn", "is_leaf") and not is_autograd_on() and is_read_by_user():
             self.saw_requires_grad = True
             with torch._C.DisableTorchFunction():
-                may_be_tracked = any(entry.tensor.requires_grad for entry in self.inputs)
                 is_known = name == "requires_grad" and (self.is_input(tensor) or not self._began_in_grad_mode)
-            if may_be_tracked and not is_known:
+            if self._may_be_tracked() and not is_known:
                 self.give_up(f"a computed tensor's .{name} is autograd's to know. Ask an argument's requires_grad.")
+
+    def _may_be_tracked(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            return any(entry.tensor.requires_grad for entry in self.inputs)
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = _tensors((args, kwargs))

@@ -82,6 +82,21 @@ def whether_a_tensor_requires_gradients(compiled):
 
 
 @scenario
+def a_forward_that_asks_whether_it_needs_gradients(compiled):
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (2 if ctx.needs_input_grad[0] else 3)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    fn = compiled(lambda x: Asking.apply(x.sin()))
+    return fn(torch.randn(4)), with_gradient(fn, learning(4))
+
+
+@scenario
 def a_weight_that_is_frozen_later(compiled):
     layer = nn.Linear(4, 4)
     penalty = compiled(lambda: sum(p.square().sum() for p in layer.parameters() if p.requires_grad))
