@@ -1,10 +1,11 @@
 """What the code that is being traced is in the middle of."""
 
-import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType
 
 import torch
+
+from fp8ir.frontend.errors import running_frames
 
 
 def is_autograd_on() -> bool:
@@ -19,19 +20,17 @@ def in_custom_function() -> bool:
 
 def in_checkpoint(function: str) -> bool:
     """Whether the traced code has called this function of `torch.utils.checkpoint`."""
-    return any(
-        (_module(frame), frame.f_code.co_qualname) == ("torch.utils.checkpoint", function) for frame in _frames()
-    )
+    return any(module == "torch.utils.checkpoint" and code.co_qualname == function for module, code in _traced_calls())
 
 
 def reads_needs_input_grad() -> bool:
     """Whether the traced code is inside a function of the user's that names it."""
-    return any("needs_input_grad" in frame.f_code.co_names and _is_users(_module(frame)) for frame in _frames())
+    return any("needs_input_grad" in code.co_names and _is_users(module) for module, code in _traced_calls())
 
 
 def is_read_by_user() -> bool:
     """PyTorch's and fp8ir's own code read a tensor's flags only to choose between equal ways."""
-    reader = next((name for name in map(_module, _frames()) if not name.startswith("fp8ir.frontend.")), "fp8ir")
+    reader = next((module for module, _ in _traced_calls() if not module.startswith("fp8ir.frontend.")), "fp8ir")
     return _is_users(reader)
 
 
@@ -39,13 +38,9 @@ def _is_users(module: str) -> bool:
     return module.partition(".")[0] not in ("torch", "fp8ir")
 
 
-def _frames() -> Iterator[FrameType]:
+def _traced_calls() -> Iterator[tuple[str, CodeType]]:
     """From the innermost up to the tracer."""
-    frame: FrameType | None = sys._getframe()
-    while frame and _module(frame) != "fp8ir.frontend.trace":
-        yield frame
-        frame = frame.f_back
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    for module, frame in running_frames():
+        if module == "fp8ir.frontend.trace":
+            return
+        yield module, frame.f_code

@@ -1,6 +1,7 @@
 """Where the user's code is, and why it may have to run in PyTorch."""
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 from fp8ir.ir import Fp8irError, Location
@@ -22,7 +23,13 @@ def user_location() -> Location | None:
     """The innermost running line that is neither PyTorch's nor the tracer's, unless `located` gives another."""
     if place := current_location():
         return place
-    frame: FrameType | None = sys._getframe(1)
-    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_MACHINERY):
-        frame = frame.f_back
+    frame = next((frame for module, frame in running_frames() if not f"{module}.".startswith(_MACHINERY)), None)
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def running_frames() -> Iterator[tuple[str, FrameType]]:
+    """From the innermost outwards, each with its module's name."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield str(frame.f_globals.get("__name__")), frame
+        frame = frame.f_back

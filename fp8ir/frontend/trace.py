@@ -141,8 +141,10 @@ def _attempt(fn: Callable[..., Any], arguments: Flat, names: list[str], state: S
             message = f"the function returns a {type(other).__name__}. Return tensors, numbers or containers of them."
             raise Untraceable(message, user_location())
     for tensor in (*fakes, *outputs.tensors):
-        for name in state.used_names & vars(tensor).keys() - _FAKES_OWN if isinstance(tensor, FakeTensor) else ():
-            raise Untraceable(f"the function sets .{name} on a tensor. Return that value instead.", user_location())
+        if isinstance(tensor, FakeTensor) and (added := state.used_names & (vars(tensor).keys() - _FAKES_OWN)):
+            raise Untraceable(
+                f"the function sets .{min(added)} on a tensor. Return that value instead.", user_location()
+            )
     values = [recorder.value_of(tensor) for tensor in outputs.tensors]
 
     places = {id(tensor): place for place, tensor in enumerate(state.tensors)}
