@@ -88,7 +88,7 @@ def show_torch(n=4096):
     fast = fp8ir.compile(fn, backend="torch")
     for m in 1, 16, 512, 4096:
         args = randn("cpu", m, n), randn("cpu", n)
-        turns = [[timeit.timeit(partial(call, *args), number=1) for call in (fast, fn)] for _ in range(15)]
+        turns = [[timeit.timeit(partial(call, *args), number=1) for call in (fast, fn)] for _ in range(15 + 1000 // m)]
         ours, eager = map(statistics.median, zip(*turns, strict=True))
         print(f"torch backend, {m}x{n} norm with quantize: {ours * 1e6:,.0f} us, {ours / eager:.2f} times eager's")
 

@@ -53,6 +53,7 @@ class Snapshot:
         """Each notes what one place holds now, and gives the function that puts it back."""
         self._walk(roots)
         self._undo = [save() for save in self._savers]
+        self._tensor_ids = frozenset(map(id, self.tensors))
         self.key = tuple(self._tokens)
 
     def is_current(self) -> bool:
@@ -69,8 +70,7 @@ class Snapshot:
         """Whether the code may notice what a trace's stand-ins lack: Python attributes, or that two are one object."""
         if any(map(vars, arguments)) and not all(self.used_names.isdisjoint(vars(x)) for x in arguments):
             return True
-        count = len(arguments) + len(self.tensors)
-        return self._compares_identities and len({*map(id, arguments), *map(id, self.tensors)}) < count
+        return self._compares_identities and len({*map(id, arguments)} - self._tensor_ids) < len(arguments)
 
     def restore(self) -> None:
         for undo in self._undo:

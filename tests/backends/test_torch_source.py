@@ -123,10 +123,37 @@ def test_narrow_ops_are_not_widened_and_values_are_freed():
     lines = [re.sub(r"  #.*", "", line).strip() for line in backend.source(graph, backend.target(None)).splitlines()]
     assert lines[lines.index("):") + 1 : -2] == [
         "v0 = torch.nn.functional.silu(p0)",
-        "v1 = torch.mul(v0, p1, out=v0)",
+        "v1 = v0.mul_(p1)",
         "del v0",
         "return [v1]",
     ]
+
+
+def test_the_cpu_makes_its_constants_once_and_never_writes_or_returns_them():
+    def fn(x):
+        return 2 / (x * 3 + 2), torch.full((), 2.0), x.sum() * 3
+
+    fast, x = fp8ir.compile(fn, backend="torch", strict=True), torch.rand(2, 2).round()
+    with torch.inference_mode():
+        source = backend.source(fast.plan(x).graph, backend.target(CPU))
+    assert source.partition("def bind")[2].count("torch.full") == 1
+    for _ in range(2):
+        torch.testing.assert_close(results := fast(x), fn(x))
+        for result in results:
+            result.zero_()
+
+
+def test_a_library_op_may_use_autograd_inside():
+    def slope(x):
+        with torch.enable_grad():
+            return torch.autograd.grad((x := x.detach().requires_grad_()).square().sum(), x)[0]
+
+    with torch.library._scoped_library("slopes", "DEF") as library:
+        library.define("of_square(Tensor x) -> Tensor")
+        library.impl("of_square", slope, "CPU")
+        library.impl("of_square", torch.empty_like, "Meta")
+        fast = fp8ir.compile(lambda x: torch.ops.slopes.of_square(x) + 1, backend="torch")
+        assert fast(torch.tensor([1.0, 2.0])).tolist() == [3, 5] and fast.plans
 
 
 def test_the_users_names_stay_text():

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fp8ir.backends import Program
 from fp8ir.backends.torch.emit import emit
-from fp8ir.backends.torch.writer import NO_GPU
+from fp8ir.backends.torch.writer import CPU, OTHER_DEVICE
 from fp8ir.ir import Graph, Target
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def target(device: "torch.device | None") -> Target:
     import torch
 
     if device.type != "cuda" or torch.version.hip:
-        return Target(_PASSES, arch=NO_GPU, sm_count=0)
+        return Target(_PASSES, arch=CPU if device.type == "cpu" else OTHER_DEVICE, sm_count=0)
     gpu = torch.cuda.get_device_properties(device)
     return Target(_PASSES, arch=(gpu.major, gpu.minor), sm_count=gpu.multi_processor_count)
 

@@ -19,7 +19,7 @@ def on_its_own(node: Opaque) -> Graph:
 
 def lower_opaque(writer: Writer, node: Opaque) -> str:
     place = ascii(node.location and (node.location.file, node.location.line))
-    op = writer.define(f"runtime.Op({node.target!a}, {place})")
+    op = writer.define("op", f"runtime.Op({node.target!a}, {place})")
     kwargs = ", ".join(f"{name!a}: {_argument(writer, node, value)}" for name, value in node.kwargs)
     declared = [
         f"({format_dtype(t.dtype)}, {writer.sizes(t.shape)}, {writer.sizes(t.strides)}, {t.layout.align})"

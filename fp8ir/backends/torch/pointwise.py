@@ -28,6 +28,14 @@ def _scalar(text: str, dtype: DType) -> str:
     return f"torch.full((), {text}, dtype={format_dtype(dtype)}, device=device)"
 
 
+def _operand(writer: Writer, number: float, dtype: DType) -> str:
+    """A constant that is only read. The CPU has no streams, so there one tensor serves all calls."""
+    text = format_number(number)
+    if writer.on_cpu:
+        return writer.define("number", f"torch.full((), {text}, dtype={format_dtype(dtype)}, device='cpu')")
+    return _scalar(text, dtype)
+
+
 def converted(text: str, source: DType, to: DType, overflow: Overflow = Overflow.NONFINITE) -> str:
     """What `Cast` means, of an expression. Between equal types other than FP8, it is the expression itself."""
     if source.is_fp8 and (to.is_fp8 or not to.is_float):
@@ -58,6 +66,8 @@ def lower_map(writer: Writer, node: Map) -> str:
         numbers.reverse()
     number = literal(numbers[-1]) if node.fn in _TAKES_A_NUMBER else None
     working = _working_dtype(writer, node, numbers)
+    if writer.on_cpu and working is DType.f32 and node.fn not in _WITH_A_NUMBER:
+        number = None  # making a tensor of it and converting that would double a small op's time
     if number is not None and working is not DType.i1:
         function = _WITH_A_NUMBER.get(node.fn, row.aten)
         operands = [*_tensors(writer, numbers[:-1], working), format_number(number)]
@@ -112,7 +122,7 @@ def _tensors(writer: Writer, operands: list[Node], dtype: DType) -> list[str]:
     texts = []
     for x in operands:
         if (number := literal(x)) is not None:
-            texts.append(_scalar(format_number(number), dtype))
+            texts.append(_operand(writer, number, dtype))
         elif x is leader or x.dtype.is_fp8 or x.dtype is DType.i1 or not writer.on_gpu or writer.is_converted(x, dtype):
             texts.append(writer.name_as(x, dtype))
         else:

@@ -1,6 +1,7 @@
 """Running the generated source."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ class TorchProgram:
         namespace: dict[str, Any] = {}
         exec(compile(module.source, "<fp8ir torch backend>", "exec"), namespace)
         self.kernels, self._bind, self._device = module.steps, namespace["bind"], device
+        # A library's op may use autograd for its own ends. Others dispatch sooner without it.
+        self._dispatch: Any = nullcontext if module.has_opaque_ops else torch._C._AutoDispatchBelowAutograd
 
     def bind(self, sizes: Mapping[str, int]) -> Call:
         run: Callable[..., list[torch.Tensor]] = self._bind(sizes, self._device)
-        kind = self._device.type
+        kind, dispatch = self._device.type, self._dispatch
         has_autocast = torch.amp.is_autocast_available(kind)
 
         def call(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -26,6 +29,7 @@ class TorchProgram:
             if has_autocast and torch.is_autocast_enabled(kind):
                 with torch.autocast(kind, enabled=False):
                     return run(*tensors)
-            return run(*tensors)
+            with dispatch():
+                return run(*tensors)
 
         return call

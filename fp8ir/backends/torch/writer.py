@@ -29,16 +29,18 @@ from fp8ir.ir import (
 )
 from fp8ir.ir.size import substitute, symbols
 
-NO_GPU = (0, 0)
-"""The architecture of any device but an NVIDIA GPU."""
+CPU, OTHER_DEVICE = (0, 0), (0, 1)
+"""The architectures of what is no NVIDIA GPU."""
 _VARIABLE = re.compile(r"\bv\d+\b")
 _SPARE = re.compile(r"<spare (\w+)>")
+_INTO_FIRST = re.compile(r"torch\.(add|sub|mul|div|clamp\w*)\((v\d+), ([^()]*), out=\2\)")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 class Module(NamedTuple):
     source: str
     steps: list[str]
+    has_opaque_ops: bool
 
 
 class Code(NamedTuple):
@@ -79,7 +81,7 @@ class Writer:
         self._converted: set[tuple[Node, DType]] = set()
         self._statements: list[_Statement] = []
         self._symbols: dict[str, Size] = {}
-        self._globals: list[str] = []
+        self._globals: dict[str, str] = {}
 
     def name(self, node: Node) -> str:
         """The variable that holds a node, whose statement is written now if it is new."""
@@ -110,11 +112,9 @@ class Writer:
     def sizes(self, sizes: Iterable[Size]) -> str:
         return format_tuple([self.size(size) for size in sizes])
 
-    def define(self, expression: str) -> str:
+    def define(self, kind: str, expression: str) -> str:
         """The name of a value that is made once, when the module is loaded."""
-        name = f"op{len(self._globals)}"
-        self._globals.append(f"{name} = {expression}")
-        return name
+        return self._globals.setdefault(expression, f"{kind}{len(self._globals)}")
 
     def finish(self) -> Module:
         """Leave out the statements that nothing reads, and free each other value after its last reader."""
@@ -140,7 +140,8 @@ class Writer:
             "",
             "from fp8ir import rounding",
             "from fp8ir.backends.torch import runtime",
-            *([""] * bool(self._globals) + self._globals),
+            *[""] * bool(self._globals),
+            *(f"{name} = {expression}" for expression, name in self._globals.items()),
             "",
             "",
             "def bind(sizes, device):",
@@ -153,7 +154,7 @@ class Writer:
             "",
             "    return run",
         ]
-        return Module("\n".join(lines) + "\n", steps[::-1])
+        return Module("\n".join(lines) + "\n", steps[::-1], any(isinstance(node, Opaque) for node in self._names))
 
     def _assign(self, node: Node, code: str | Code) -> str:
         variable = f"v{len(self._statements)}"
@@ -167,7 +168,11 @@ class Writer:
 
     @property
     def on_gpu(self) -> bool:
-        return self.target.arch != NO_GPU
+        return self.target.arch > OTHER_DEVICE
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.target.arch == CPU
 
 
 def is_row_major(node: Node) -> bool:
@@ -184,7 +189,7 @@ def _reusing(text: str, node: Node, dying: Mapping[str, Node]) -> str:
         fitting = (name for name, x in dying.items() if (x.dtype.name, x.shape) == (mark[1], node.shape))
         return next((f", out={name}" for name in fitting), "")
 
-    return _SPARE.sub(out, text)
+    return _INTO_FIRST.sub(r"\2.\1_(\3)", _SPARE.sub(out, text))  # a method's arguments are parsed sooner
 
 
 def format_tuple(items: Sequence[str]) -> str:
