@@ -1,6 +1,7 @@
 """The values that specialize the skeletons, with the shared-memory layout that follows from them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fp8ir.ir.size import ceil_div, round_up
 from fp8ir.ir.target import K_STEP, WEIGHT_ROWS
@@ -146,6 +147,16 @@ class GemmConfig(ProductConfig):
     @property
     def cluster_height(self) -> int:
         return self.height * self.cluster
+
+    def grid(self, rows: Any, n: Any) -> tuple[Any, Any, Any]:
+        """A matrix's rows of whole clusters, its odd row of tiles, and its columns. For sizes and for registers."""
+        high = (rows + self.height - 1) // self.height
+        return high // self.cluster, high % self.cluster, (n + self.panel_width - 1) // self.panel_width
+
+    def cover(self, rows: Any, n: Any) -> Any:
+        """How many clusters' tiles a matrix takes. In the odd row, a cluster's blocks lie side by side."""
+        paired, odd, across = self.grid(rows, n)
+        return paired * across + odd * ((across + 1) // 2)
 
     @property
     def stage_bytes(self) -> int:

@@ -96,6 +96,8 @@ def _unpack(kind: Any, value: ir.Value) -> Any:
 
 
 def _pack(context: Any, result: Any) -> ir.Value:
+    if isinstance(result, tuple):
+        return context.make_tuple(builder(), _type_of(result), [_pack(context, item) for item in result])
     if not isinstance(result, np.ndarray):
         return context.get_dummy_value() if result is None else result.llvm
     packed = _type_of(result).llvm(ir.Undefined)
@@ -107,6 +109,8 @@ def _pack(context: Any, result: Any) -> ir.Value:
 def _type_of(result: Any) -> Any:
     if isinstance(result, np.ndarray):
         return FragmentType(result.flat[0].type, result.shape)
+    if isinstance(result, tuple):
+        return types.Tuple([_type_of(item) for item in result])
     return types.none if result is None else _NUMBERS[result.type]
 
 

@@ -12,7 +12,7 @@ from fp8ir.backends.cuda.lowering.problem import SCALES_PARAMETERS, Problem, is_
 from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.backends.cuda.lowering.tiling import cycles, tilings
 from fp8ir.ir import Fp8irError
-from fp8ir.ir.size import ceil_div, minimum
+from fp8ir.ir.size import minimum
 
 MOST_STAGES = 8
 
@@ -52,8 +52,7 @@ def _lower(problem: Problem, config: GemmConfig, boxed: Boxed) -> Kernel:
         problem.function("fill_columns", "column, entry, tables", emitter.column_filler(2).lines),
         problem.function("epilogue", f"{EPILOGUE_PARAMETERS}, boxed, box", emitter.lines),
     ]
-    down = ceil_div(problem.m, height) * problem.batches + problem.groups * config.groups_rows
-    tiles = down * ceil_div(problem.n, config.panel_width)
+    tiles = config.cover(problem.m + problem.groups * config.groups_rows * height, problem.n) * problem.batches
     clusters = minimum(tiles * (1 + config.halves), region.target.sm_count // config.cluster)
     summary = f"{'grouped ' if problem.groups else 'batched ' * config.batched}gemm"
     summary += f", {problem.matmul.accumulate}"

@@ -54,9 +54,9 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
         high = maximum(high + problem.groups // 3, minimum(m, problem.groups))
     elif problem.groups:
         k = k // problem.groups + K_STEP
-    across = ceil_div(region.estimate(problem.n), config.panel_width)
-    paired, odd = high // config.cluster * problem.batches, high % config.cluster * problem.batches
-    tiles = paired * across + odd * ceil_div(across, 2)
+    matrix = high * config.height, region.estimate(problem.n)
+    (paired, odd, across), tiles = config.grid(*matrix), config.cover(*matrix) * problem.batches
+    paired, odd = paired * problem.batches, odd * problem.batches
     clusters = region.target.sm_count // config.cluster
     waves = ceil_div(tiles, clusters)
     # A last wave of half tiles takes five eighths of the time.
@@ -70,7 +70,8 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     # Even when L2 is not the bound, its traffic takes power from the tensor cores.
     a_step_of_all = maximum(eighths * step // 8, from_l2 // L2_BYTES_A_CYCLE) + from_l2 // (6 * L2_BYTES_A_CYCLE)
     finish = EPILOGUE_CYCLES_A_COLUMN * config.width + problem.epilogue_work * config.panel_width + TILE_CYCLES
-    return a_step_of_all * ceil_div(k, K_STEP) + eighths * finish // 8 + CLUSTER_CYCLES * (config.cluster - 1)
+    total: Size = a_step_of_all * ceil_div(k, K_STEP) + eighths * finish // 8
+    return total + CLUSTER_CYCLES * (config.cluster - 1)
 
 
 def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:

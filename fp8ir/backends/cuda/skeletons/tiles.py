@@ -37,11 +37,14 @@ def _set_entry(config: GemmConfig, group: Number, start: Number, tiles: Number) 
     write_words(shared_start() + config.groups_at + scalar(group, I32) * 8, [scalar(start, I32), scalar(tiles, I32)], 8)
 
 
-@device
-def _cover(config: GemmConfig, rows: Any, n: Any) -> Any:
-    """How many clusters' tiles a matrix takes."""
-    high, across = div(rows + config.height - 1, config.height), div(n + config.panel_width - 1, config.panel_width)
-    return int32(div(high, config.cluster) * across + mod(high, config.cluster) * div(across + 1, 2))
+@staged
+def _grid(config: GemmConfig, rows: Number, n: Number) -> tuple[Register, Register, Register]:
+    return config.grid(scalar(rows, I32), scalar(n, I32))
+
+
+@staged
+def _cover(config: GemmConfig, rows: Number, n: Number) -> Register:
+    return config.cover(scalar(rows, I32), scalar(n, I32))
 
 
 def group_table(config: GemmConfig, group_end: Any) -> Any:
@@ -108,10 +111,10 @@ def _placer(config: GemmConfig) -> Any:
 
     def place(number: Any, rank: Any, rows: Any, n: Any) -> tuple[Any, Any, Any]:
         """Within a matrix, clusters go down a band, then across. An odd row's tile comes between its two columns."""
-        high, across = div(rows + config.height - 1, config.height), div(n + config.panel_width - 1, config.panel_width)
+        paired, odd, across = _grid(config, rows, n)
         above, within = int32(div(number, band * across) * band), mod(number, band * across)
         column, row, alone = div(within, band), mod(within, band), False
-        down, odd = int32(div(high, config.cluster) - above), mod(high, config.cluster)
+        down = int32(paired - above)
         if down < band:  # only the last band takes a real division
             pair, turn = div(within, 2 * down + odd), mod(within, 2 * down + odd)
             alone, second = odd == 1 and turn == down, turn >= down + odd
