@@ -1,5 +1,6 @@
 """A program at exact sizes: all is worked out here, so that a call only allocates and launches."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -10,7 +11,7 @@ import torch
 from fp8ir.backends import Call, Program
 from fp8ir.backends.cuda import driver
 from fp8ir.backends.cuda.allocation import Address, Allocation, Stage, Step
-from fp8ir.backends.cuda.kernel import Kernel, Source
+from fp8ir.backends.cuda.kernel import COUNTERS, Kernel, Source
 from fp8ir.ir import Fusion, Graph, Node, Param, TensorType, View
 from fp8ir.ir.size import Size, evaluate
 from fp8ir.ir.target import HOPPER
@@ -20,6 +21,8 @@ KEPT_LAUNCHES = 512
 
 Launch: TypeAlias = Callable[[], tuple[Any, ...]]
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]  # a third of torch.empty's time
+_counters: dict[Any, dict[tuple[int, int], int]] = {}
+_counters_lock = threading.Lock()
 _HEAD = """def call(arguments):
     if current_device() != device:
         with torch.cuda.device(device):
@@ -126,9 +129,22 @@ class Binding:
             addresses = [starts[tensor] + offset for tensor, offset in places]
             encoded = b"".join(driver.encode_map(addresses[n] + at, driver.Matrix(*matrix)) for n, at, *matrix in maps)
             config = driver.launch_config(blocks, threads, kernel.shared_bytes, kernel.cluster, overlaps, stream)
-            return driver.packed_launch(config, function, encoded, addresses + numbers)
+            counter = [_counter(function, stream, addresses[-1])] if kernel.source.takes_counter else []
+            return driver.packed_launch(config, function, encoded, addresses + numbers + counter)
 
         return pack
+
+
+def _counter(function: Any, stream: int, result: int) -> int:
+    """Launches that may run side by side differ in their stream, or, once captured, in their result's address.
+
+    A captured graph may hold a counter for good, so none is given back.
+    """
+    with _counters_lock:
+        given = _counters.setdefault(function, {})
+        if len(given) < COUNTERS:
+            given.setdefault((stream, result), len(given))
+        return given.get((stream, result), -1)
 
 
 def _tensors(numbers: Iterable[int]) -> str:

@@ -113,6 +113,7 @@ class GemmConfig(ProductConfig):
     batched: bool = False
     groups: int = 0  # of a grouped matmul
     groups_rows: bool = False  # else they divide K
+    queue_length: int = 0  # of the tiles that a block has claimed; 0 if blocks take turns
 
     blocks_per_sm = 1
     warp_rows = 16
@@ -222,8 +223,12 @@ class GemmConfig(ProductConfig):
         return self.buffers_at + max(self.boxed_results, self.boxed_inputs) * self.tile_bytes
 
     @property
-    def groups_at(self) -> int:
+    def queue_at(self) -> int:
         return self.scales_at + self.stages * (K_STEP // self.k_group) * self.parts * self.scale_bytes
+
+    @property
+    def groups_at(self) -> int:
+        return self.queue_at + self.queue_length * 4
 
     @property
     def buffer_bytes(self) -> int:

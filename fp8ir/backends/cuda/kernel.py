@@ -7,6 +7,8 @@ from fp8ir.ir import Size
 TENSOR_MAP_BYTES = 128
 MOST_ARGUMENTS = 1000
 """Numba takes no longer tuple."""
+COUNTERS = 1024
+"""In the module of a kernel that takes one."""
 
 
 class Source(NamedTuple):
@@ -18,6 +20,7 @@ class Source(NamedTuple):
     tensor_maps: int
     launch_bounds: tuple[int, int]
     arch: tuple[int, int]
+    takes_counter: bool = False
 
 
 class Binary(NamedTuple):
@@ -42,7 +45,10 @@ class TensorMap(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Its arguments are its tensor maps, the addresses of its region's inputs and results, then `numbers`."""
+    """Its arguments are its tensor maps, the addresses of its region's inputs and results, then `numbers`.
+
+    If it takes a counter, the last is the number of one that no launch beside it uses, or -1.
+    """
 
     source: Source
     numbers: tuple[Size, ...]

@@ -15,10 +15,11 @@ from cuda import pathfinder
 from numba import cuda
 from numba.cuda import dispatcher, types
 
+from fp8ir.backends.cuda.device.counters import COUNTER_BYTES, COUNTERS_SYMBOL
 from fp8ir.backends.cuda.device.memory import SHARED_SYMBOL
 from fp8ir.backends.cuda.device.pipeline import MAPS_SYMBOL
 from fp8ir.backends.cuda.device.scalar import architecture
-from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES, Binary, Source
+from fp8ir.backends.cuda.kernel import COUNTERS, TENSOR_MAP_BYTES, Binary, Source
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.target import HOPPER
 
@@ -55,13 +56,15 @@ def _without_a_device(capability: tuple[Any, ...]) -> Iterator[None]:
 
 
 def _declare(ptx: str, source: Source) -> str:
-    """Name the kernel, and add what Numba cannot declare: aligned dynamic shared memory and by-value tensor maps."""
+    """Name the kernel, and add what Numba cannot declare: dynamic shared memory, counters, by-value tensor maps."""
     [mangled] = re.findall(r"\.entry (\w+)", ptx)
     ptx = ptx.replace(mangled, source.name)
     if source.tensor_maps:
         maps = f"\n\t.param .align 64 .b8 {MAPS_SYMBOL}[{source.tensor_maps * TENSOR_MAP_BYTES}],"
         ptx = ptx.replace(f".entry {source.name}(", f".entry {source.name}({maps}")
-    return ptx.replace(".address_size 64", f".address_size 64\n.extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];", 1)
+    head = [".address_size 64", f".extern .shared .align 1024 .b8 {SHARED_SYMBOL}[];"]
+    head += [f".global .align 8 .b8 {COUNTERS_SYMBOL}[{COUNTERS * COUNTER_BYTES}];"] * source.takes_counter
+    return ptx.replace(head[0], "\n".join(head), 1)
 
 
 def assemble(ptx: str, arch: str) -> tuple[bytes, str]:

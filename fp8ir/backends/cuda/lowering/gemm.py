@@ -13,8 +13,11 @@ from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.backends.cuda.lowering.tiling import cycles, tilings
 from fp8ir.ir import Fp8irError
 from fp8ir.ir.size import minimum
+from fp8ir.ir.target import MANY
 
 MOST_STAGES = 8
+QUEUE_LENGTH = 2 * MOST_STAGES
+"""The loads are at most a tile a stage ahead of the products, and those a tile or two ahead of any other warp."""
 
 CALL = """gemm(
     config, extents=extents, group_end=group_end, layers=layers, scales=(first_scales, second_scales),
@@ -25,7 +28,10 @@ CALL = """gemm(
 def lower_gemm(region: KernelRegion) -> Kernel:
     problem = Problem(region, region.outputs)
     boxed = Boxed.of(problem)
-    first, *others = (_lower(problem, config, boxed) for config in tilings(problem, boxed))
+    # A group's tile may load nothing, and then no ring holds the claims back.
+    region.takes_counter = not problem.groups and region.rough(problem.m) >= MANY
+    configs = (replace(config, queue_length=QUEUE_LENGTH * region.takes_counter) for config in tilings(problem, boxed))
+    first, *others = (_lower(problem, config, boxed) for config in configs)
     return first._replace(alternatives=tuple(others))
 
 

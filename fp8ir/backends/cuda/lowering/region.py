@@ -29,11 +29,14 @@ class KernelRegion:
         self.overwritten = {self.body.params[number] for _, number in fusion.overwrites}
         self.settled = {param for param, x in zip(self.body.params, fusion.inputs, strict=True) if x in settled}
         """The inputs that nothing can still be writing when the kernel starts."""
+        self.takes_counter = False
+        """Set before any `function`."""
         self._constants: dict[Config, str] = {}
 
     @property
     def arguments(self) -> list[str]:
-        return [*self.inputs.values(), *(name for _, name in self.outputs), *self._numbers]
+        counter = ["counter"] * self.takes_counter
+        return [*self.inputs.values(), *(name for _, name in self.outputs), *self._numbers, *counter]
 
     def number(self, size: Size) -> str:
         """Code for a size that the host works out, where every thread would take long. Ask before any `function`."""
@@ -79,7 +82,7 @@ class KernelRegion:
         text = "\n\n".join(["\n".join(head) + "\n", *functions, f"kernel = {call}\n"])
         bounds, name = (config.threads, config.blocks_per_sm), f"fp8ir_{self.fusion.skeleton}"
         return Kernel(
-            Source(name, text, len(self.arguments), len(maps), bounds, self.target.arch),
+            Source(name, text, len(self.arguments), len(maps), bounds, self.target.arch, self.takes_counter),
             tuple(self._numbers.values()),
             self.outside(blocks),
             config.shared_bytes,

@@ -16,6 +16,7 @@ from fp8ir.backends.cuda.device.threads import div, int32, mod, special
 from fp8ir.backends.cuda.skeletons.boxes import box_movers, finisher, written
 from fp8ir.backends.cuda.skeletons.products import GROUP_ROWS, from_first_lane, multiplier, passer, scale_stager
 from fp8ir.backends.cuda.skeletons.ring import advance, empty, full, init_ring, stage_at
+from fp8ir.backends.cuda.skeletons.schedule import announce, claim, init_queue, next_tile, stop_claiming
 from fp8ir.backends.cuda.skeletons.tiles import group_table, tile_order
 from fp8ir.ir.target import K_STEP
 
@@ -35,7 +36,8 @@ def gemm(
     epilogue: Any,
 ) -> Callable[..., None]:
     """The tensor maps are the left operand, each panel's right operand, the boxed results, the boxed inputs, and
-    then the left operand again, with the rows of its last tile for a box.
+    then the left operand again, with the rows of its last tile for a box. With a queue, the last argument is the
+    number of its counter.
     """
     fill_groups, (count_tiles, find_tile) = group_table(config, group_end), tile_order(config)
     load_tile, serve_tile = _loader(config, layers), _server(config, fill_rows, fill_columns)
@@ -44,7 +46,7 @@ def gemm(
     stacked, trades_registers = grouped or config.batched, config.height > GROUP_ROWS
 
     def kernel(args: Any) -> None:
-        sizes, number, stride = extents(args), special("ctaid.x"), special("nctaid.x")
+        sizes, number = extents(args), special("ctaid.x")
         thread, warp = special("tid.x"), threads.warp_index()
         if thread == 0:
             init_ring(config, 1 + config.scaled, config.multiplying_warps * config.cluster)
@@ -52,6 +54,7 @@ def gemm(
             for chunk in range(config.chunks):
                 pipeline.init_barrier(written(config, chunk), config.multiplying_warps * WARP)
             pipeline.publish_barriers()
+            init_queue(config)
         elif warp == 1 and thread < WARP + config.tensor_maps:
             pipeline.prefetch_map(pipeline.tensor_map(thread - WARP))
         threads.sync_block(config.cluster)
@@ -74,17 +77,20 @@ def gemm(
             if warp == 0:
                 if threads.is_elected():
                     while number < tiles:
+                        claimed = claim(config, args[-1], number)
                         slot, phase = load_tile(args, find_tile(sizes, uncut, number), sizes[0], slot, phase)
-                        number = int32(number + stride)
+                        announce(config, claimed, turn)
+                        number, turn = next_tile(config, number, turn), int32(turn + 1)
+                    stop_claiming(config, args[-1])
             elif warp <= config.serving_warps:
                 while number < tiles:
-                    serve_tile(args, find_tile(sizes, uncut, number), warp - 1, turn, sizes[0])
-                    number, turn = int32(number + stride), int32(turn ^ 1)
+                    serve_tile(args, find_tile(sizes, uncut, number), warp - 1, mod(turn, 2), sizes[0])
+                    number, turn = next_tile(config, number, turn), int32(turn + 1)
                 pipeline.wait_for_stores()
             else:
                 while number < tiles:
                     slot, phase = stage_scales(args, find_tile(sizes, uncut, number), mod(warp, 2), slot, phase)
-                    number = int32(number + stride)
+                    number, turn = next_tile(config, number, turn), int32(turn + 1)
         else:
             if trades_registers:
                 pipeline.set_registers("inc", 224)
@@ -94,14 +100,14 @@ def gemm(
                 # Where groups divide K, each warpgroup has its part of the right operand to clear.
                 if config.groups_k or from_first_lane(tile.row + div(own, 4) * GROUP_ROWS < tile.row_end):
                     sums, slot, phase = multiply_tile(tile, own, slot, phase)
-                    pipeline.wait(full(config, config.stages), turn)
+                    pipeline.wait(full(config, config.stages), mod(turn, 2))
                     finish_tile((args, tile, sums, own))
                 else:
                     slot, phase = pass_tile(tile, slot, phase)
-                    pipeline.wait(full(config, config.stages), turn)
+                    pipeline.wait(full(config, config.stages), mod(turn, 2))
                     for chunk in range(config.chunks):
                         pipeline.arrive(written(config, chunk))
-                number, turn = int32(number + stride), int32(turn ^ 1)
+                number, turn = next_tile(config, number, turn), int32(turn + 1)
         if config.cluster > 1:  # the other block may still arrive at this one's barriers
             threads.sync_block(config.cluster)
 

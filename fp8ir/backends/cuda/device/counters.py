@@ -1,0 +1,41 @@
+"""Counters in global memory that a grid shares, and numbers that its threads pass on through shared memory.
+
+A counter is part of the kernel's module. It starts at zero, and each grid leaves it so.
+"""
+
+from fp8ir.backends.cuda.device.scalar import I32, I64, Number, Scalar, assembly, effect, pure, scalar
+from fp8ir.backends.cuda.device.staging import Register, staged
+
+COUNTERS_SYMBOL, COUNTER_BYTES = "counters", 8
+"""A count, and how many have left it."""
+
+
+def _address(counter: Number) -> Scalar:
+    return pure(f"mov.u64 $0, {COUNTERS_SYMBOL};", I64) + scalar(counter, I64) * COUNTER_BYTES
+
+
+@staged
+def take(counter: Number, amount: Number) -> Register:
+    """The count before the amount is added."""
+    text = "atom.relaxed.gpu.global.add.u32 $0, [$1], $2;"
+    return assembly(text, [I32], [_address(counter), scalar(amount, I32)], effect=True)[0]
+
+
+@staged
+def leave(counter: Number, takers: Number) -> None:
+    """After a thread's last `take`. The last to leave sets the count back."""
+    last = "atom.acq_rel.gpu.global.inc.u32 t, [$0+4], $1; setp.eq.u32 p, t, $1;"
+    text = f"{{ .reg .pred p; .reg .b32 t; {last} @p st.relaxed.gpu.global.u32 [$0], 0; }}"
+    effect(text, _address(counter), scalar(takers, I32) - 1)
+
+
+def post(address: Scalar, value: Scalar) -> None:
+    """To any block of the cluster."""
+    effect("st.relaxed.cluster.shared::cluster.u32 [$0], $1;", address, value)
+
+
+def wait_for_more(address: Scalar, known: Number) -> Scalar:
+    """The first value posted there that is greater."""
+    again = "AGAIN: ld.relaxed.cluster.shared::cta.u32 t, [$1]; setp.le.s32 p, t, $2; @p bra AGAIN;"
+    text = f"{{ .reg .pred p; .reg .b32 t; {again} mov.b32 $0, t; }}"
+    return assembly(text, [I32], [address, scalar(known, I32)], effect=True)[0]

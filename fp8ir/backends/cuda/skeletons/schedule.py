@@ -1,0 +1,65 @@
+"""The number of the next tile that a block of the large matmul takes.
+
+Blocks either take turns, or each cluster claims its tiles from a counter. SMs differ in speed, so over many turns
+they drift apart, and no longer meet each other's rows in L2.
+
+The loading thread of a cluster's first block claims a tile ahead, and writes it to a queue in each block's shared
+memory. The numbers rise, so a reader knows a new entry by its value. The ring keeps the writer from lapping a reader.
+"""
+
+from typing import Any
+
+from fp8ir.backends.cuda.config import GemmConfig
+from fp8ir.backends.cuda.device import counters
+from fp8ir.backends.cuda.device.memory import of_block, shared_start, write_words
+from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, scalar
+from fp8ir.backends.cuda.device.staging import Register, device, staged
+from fp8ir.backends.cuda.device.threads import div, int32, mod, special
+
+
+def _entry(config: GemmConfig, turn: Number) -> Scalar:
+    return shared_start() + config.queue_at + scalar(turn, I32) % config.queue_length * 4
+
+
+@staged
+def init_queue(config: GemmConfig) -> None:
+    for turn in range(0, config.queue_length, 4):
+        write_words(_entry(config, turn), [scalar(0, I32)] * 4, 16)
+
+
+@staged
+def next_tile(config: GemmConfig, number: Number, turn: Number) -> Register:
+    """After a block's tile of this number, which was its `turn`th."""
+    if config.queue_length:
+        return counters.wait_for_more(_entry(config, turn), number)
+    return scalar(number, I32) + special("nctaid.x")
+
+
+@staged
+def _post(config: GemmConfig, number: Number, turn: Number) -> None:
+    for rank in range(config.cluster * (config.queue_length > 0)):
+        counters.post(of_block(_entry(config, turn), rank).item(), scalar(number, I32) + rank)
+
+
+@device
+def _claims(config: GemmConfig) -> Any:
+    return config.queue_length > 0 and mod(special("ctaid.x"), config.cluster) == 0
+
+
+@device
+def claim(config: GemmConfig, counter: Any, number: Any) -> Any:
+    """The cluster's next tile, less the first wave's. Without a counter, that is its turn's."""
+    return int32(counters.take(counter, config.cluster)) if _claims(config) and counter >= 0 else number
+
+
+@device
+def announce(config: GemmConfig, claimed: Any, turn: Any) -> None:
+    """Apart from `claim`, so that the loads between them hide its latency."""
+    if _claims(config):
+        _post(config, claimed + special("nctaid.x"), turn)
+
+
+@device
+def stop_claiming(config: GemmConfig, counter: Any) -> None:
+    if _claims(config) and counter >= 0:
+        counters.leave(counter, div(special("nctaid.x"), config.cluster))
