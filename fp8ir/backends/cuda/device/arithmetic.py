@@ -77,6 +77,19 @@ def extreme(kind: str, a: Scalar, b: Scalar) -> Scalar:
     return (wins | a.differs(a) if a.is_float else wins).select(a, b)
 
 
+COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "sum": operator.add,
+    "max": partial(extreme, "max"),
+    "min": partial(extreme, "min"),
+}
+
+
+def tree(kind: str, values: Sequence[Scalar]) -> Scalar:
+    if len(values) == 1:
+        return values[0]
+    return COMBINE[kind](tree(kind, values[: len(values) // 2]), tree(kind, values[len(values) // 2 :]))
+
+
 @staged
 def maximum(a: Fragment, b: Fragment) -> Fragment:
     return _lifted(partial(extreme, "max"), a, b)
@@ -143,7 +156,7 @@ def _corrected_quotient(x: Scalar, y: Scalar, reciprocal: Scalar) -> Scalar:
 def _in_safe_range(x: Fragment, y: Fragment, for_fp8: bool) -> Register:
     """Whether each divisor is positive and in range, and each dividend is zero or in range."""
     low, high = 2.0**-_SAFE_EXPONENT, 2.0**_SAFE_EXPONENT
-    largest = reduce(partial(extreme, "max"), (abs(value) for value in x.flat))
+    largest = tree("max", [abs(value) for value in x.flat])  # free where an amax has built the same tree
     # Doubling drops the sign, and subtracting one makes zero the largest unsigned number.
     keys = [value.bits_as(I32) * 2 - 1 for value in x.flat]
     least = reduce(lambda a, b: pure("min.u32 $0, $1, $2;", I32, a, b), keys)

@@ -1,14 +1,11 @@
 """Threads: who they are, how they wait for each other, and how they reduce a row together."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
 from fp8ir.backends.cuda.config import WARP, ThreadLayout
-from fp8ir.backends.cuda.device.arithmetic import extreme
+from fp8ir.backends.cuda.device.arithmetic import COMBINE, tree
 from fp8ir.backends.cuda.device.formats import decode, encode
 from fp8ir.backends.cuda.device.memory import of_block, read_words, write_words
 from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, architecture, assembly, effect, pure, scalar
@@ -16,12 +13,6 @@ from fp8ir.backends.cuda.device.staging import Fragment, Register, each, staged
 from fp8ir.ir import DType
 from fp8ir.ir.size import round_up
 from fp8ir.ir.target import HOPPER
-
-_COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
-    "sum": operator.add,
-    "max": partial(extreme, "max"),
-    "min": partial(extreme, "min"),
-}
 
 
 @staged
@@ -94,17 +85,11 @@ def wait_for_previous_kernel() -> None:
         effect("griddepcontrol.wait;")
 
 
-def _tree(kind: str, values: Sequence[Scalar]) -> Scalar:
-    if len(values) == 1:
-        return values[0]
-    return _COMBINE[kind](_tree(kind, values[: len(values) // 2]), _tree(kind, values[len(values) // 2 :]))
-
-
 @staged
 def fold(kind: str, *parts: Fragment) -> Fragment:
     """Reduce over the columns that this thread holds."""
     columns = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1)
-    folded = [_tree(kind, list(row)) for row in columns.reshape(-1, columns.shape[-1])]
+    folded = [tree(kind, list(row)) for row in columns.reshape(-1, columns.shape[-1])]
     return np.array(folded, dtype=object).reshape(*columns.shape[:2], 1, 1)
 
 
@@ -120,7 +105,7 @@ def running(kind: str, value: Number) -> Register:
     """The sum or the maximum over the lanes up to this one."""
     value = scalar(value, I32)
     for distance in (1, 2, 4, 8, 16):
-        value = (special("laneid") >= distance).select(_COMBINE[kind](value, from_lane("up", value, distance)), value)
+        value = (special("laneid") >= distance).select(COMBINE[kind](value, from_lane("up", value, distance)), value)
     return value
 
 
@@ -143,7 +128,7 @@ def _across_lanes(kind: str, x: Fragment, dtype: DType, stride: int, span: int) 
     def reduced(value: Scalar) -> Scalar:
         for bit in range(stride.bit_length() - 1, span.bit_length() - 1):
             words = [from_lane("bfly", word, 1 << bit) for word in encode([value], dtype, False)]
-            value = _COMBINE[kind](value, decode(words, dtype, 1)[0])
+            value = COMBINE[kind](value, decode(words, dtype, 1)[0])
         return value
 
     return each(reduced, x)
@@ -168,7 +153,7 @@ def across_row(kind: str, x: Fragment, dtype: str, layout: ThreadLayout, scratch
     def combined(lines: list[Scalar], length: int) -> Fragment:
         vector = math.gcd(length, 16 // size)
         reads = ([read_words(line + at * size, vector * size) for at in range(0, length, vector)] for line in lines)
-        totals = [_tree(kind, [value for words in read for value in decode(words, wide, vector)]) for read in reads]
+        totals = [tree(kind, [value for words in read for value in decode(words, wide, vector)]) for read in reads]
         return np.array(totals, dtype=object).reshape(x.shape)
 
     x = _across_lanes(kind, x, wide, layout.down, min(spanned, WARP))
