@@ -14,7 +14,7 @@ from fp8ir.ir import DType, Fusion, Graph, Node, Opaque, Result, TensorType, sto
 from fp8ir.ir.size import evaluate, round_up
 
 SLOT_ALIGN = 256
-LEAST_SAVING = 500_000
+LEAST_SAVING = 8192
 """Bytes off a call's peak that are worth the host time of one more stage and one more allocation."""
 MOST_CUTS_TRIED = 8
 

@@ -7,10 +7,10 @@ import torch
 
 import fp8ir
 from fp8ir.backends import cuda
-from fp8ir.backends.cuda.allocation import Allocation
+from fp8ir.backends.cuda.allocation import SLOT_ALIGN, Allocation
 from fp8ir.frontend.tensors import sizes_of
 from fp8ir.ir import Fusion, Opaque, SizeRanges, Skeleton
-from fp8ir.ir.size import evaluate
+from fp8ir.ir.size import evaluate, round_up
 from fp8ir.passes import run_passes
 from tests.backends.cuda import blocks
 from tests.backends.cuda.blocks import gelu_mlp, mlp_inputs, on
@@ -38,13 +38,13 @@ def planned(fn, tokens):
 
 
 def test_a_small_call_is_one_stage_with_one_workspace():
-    [stage] = planned(gelu_mlp, 8)[0].stages
+    [stage] = planned(gelu_mlp, 2)[0].stages
     assert len(stage.made) == 2
 
 
-@pytest.mark.parametrize("tokens", [512, 16384])
+@pytest.mark.parametrize("tokens", [8, 512, 16384])
 def test_the_wide_intermediate_is_freed_before_the_result_is_allocated(tokens):
-    assert max(planned(gelu_mlp, tokens)[1]) <= tokens * (3072 * 3 + 8)
+    assert max(planned(gelu_mlp, tokens)[1]) <= round_up(tokens * (3072 * 3 + 8), SLOT_ALIGN)
 
 
 def test_the_workspace_is_held_only_from_its_first_use_to_its_last():
