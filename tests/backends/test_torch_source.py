@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fp8ir
 from fp8ir import parse
@@ -141,6 +142,13 @@ def test_the_cpu_makes_its_constants_once_and_never_writes_or_returns_them():
         torch.testing.assert_close(results := fast(x), fn(x))
         for result in results:
             result.zero_()
+
+
+def test_a_first_call_on_fake_tensors_leaves_no_fake_constant():
+    fast, x = fp8ir.compile(lambda x: x * 3, backend="torch"), torch.ones(2)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fast(x)
+    assert fast(x).tolist() == [3, 3]
 
 
 def test_a_library_op_may_use_autograd_inside():

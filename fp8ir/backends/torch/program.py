@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8ir.backends import Call
 from fp8ir.backends.torch.writer import Module
@@ -13,7 +14,8 @@ from fp8ir.backends.torch.writer import Module
 class TorchProgram:
     def __init__(self, module: Module, device: torch.device) -> None:
         namespace: dict[str, Any] = {}
-        exec(compile(module.source, "<fp8ir torch backend>", "exec"), namespace)
+        with _disable_current_modes():  # its constants outlive this call, whose tensors may be fake
+            exec(compile(module.source, "<fp8ir torch backend>", "exec"), namespace)
         self.kernels, self._bind, self._device = module.steps, namespace["bind"], device
         # A library's op may use autograd for its own ends. Others dispatch sooner without it.
         self._dispatch: Any = nullcontext if module.has_opaque_ops else torch._C._AutoDispatchBelowAutograd
