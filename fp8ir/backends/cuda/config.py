@@ -117,6 +117,7 @@ class GemmConfig(ProductConfig):
 
     blocks_per_sm = 1
     warp_rows = 16
+    entry_bytes = 16  # of the queue
     band_rows = 2048  # to go down before the next column of tiles, so that the running blocks share operands in L2
 
     @property
@@ -228,7 +229,7 @@ class GemmConfig(ProductConfig):
 
     @property
     def groups_at(self) -> int:
-        return self.queue_at + self.queue_length * 4
+        return self.queue_at + self.queue_length * self.entry_bytes
 
     @property
     def buffer_bytes(self) -> int:

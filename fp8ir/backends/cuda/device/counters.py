@@ -1,4 +1,4 @@
-"""Counters in global memory that a grid shares, and numbers that its threads pass on through shared memory.
+"""Counters in global memory that the blocks of a grid share.
 
 A counter is part of the kernel's module. It starts at zero, and each grid leaves it so.
 """
@@ -27,15 +27,3 @@ def leave(counter: Number, takers: Number) -> None:
     last = "atom.acq_rel.gpu.global.inc.u32 t, [$0+4], $1; setp.eq.u32 p, t, $1;"
     text = f"{{ .reg .pred p; .reg .b32 t; {last} @p st.relaxed.gpu.global.u32 [$0], 0; }}"
     effect(text, _address(counter), scalar(takers, I32) - 1)
-
-
-def post(address: Scalar, value: Scalar) -> None:
-    """To any block of the cluster."""
-    effect("st.relaxed.cluster.shared::cluster.u32 [$0], $1;", address, value)
-
-
-def wait_for_more(address: Scalar, known: Number) -> Scalar:
-    """The first value posted there that is greater."""
-    again = "AGAIN: ld.relaxed.cluster.shared::cta.u32 t, [$1]; setp.le.s32 p, t, $2; @p bra AGAIN;"
-    text = f"{{ .reg .pred p; .reg .b32 t; {again} mov.b32 $0, t; }}"
-    return assembly(text, [I32], [address, scalar(known, I32)], effect=True)[0]

@@ -79,7 +79,7 @@ def load_box_once(to: Number, source: Scalar, corner: Corner, barrier: Number) -
 
 @staged
 def send(address: Fragment, x: Fragment, barrier: Fragment) -> None:
-    """Write float32 values to other blocks of the cluster. They count as bytes landed at the barriers there."""
+    """Write 32-bit values to other blocks of the cluster. They count as bytes landed at the barriers there."""
     text = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
     each(lambda at, value, landed: effect(text, at, value.bits_as(I32), landed), address, x, barrier)
 

@@ -16,6 +16,8 @@ from fp8ir.ir.size import minimum
 from fp8ir.ir.target import MANY
 
 MOST_STAGES = 8
+SHORT_K = 1024
+"""Up to here a tall matmul waits for memory, and gains by claiming its tiles. A longer one would lose up to 1%."""
 QUEUE_LENGTH = 2 * MOST_STAGES
 """The loads are at most a tile a stage ahead of the products, and those a tile or two ahead of any other warp."""
 
@@ -29,7 +31,7 @@ def lower_gemm(region: KernelRegion) -> Kernel:
     problem = Problem(region, region.outputs)
     boxed = Boxed.of(problem)
     # A group's tile may load nothing, and then no ring holds the claims back.
-    region.takes_counter = not problem.groups and region.rough(problem.m) >= MANY
+    region.takes_counter = not problem.groups and region.rough(problem.m) >= MANY and region.rough(problem.k) <= SHORT_K
     configs = (replace(config, queue_length=QUEUE_LENGTH * region.takes_counter) for config in tilings(problem, boxed))
     first, *others = (_lower(problem, config, boxed) for config in configs)
     return first._replace(alternatives=tuple(others))

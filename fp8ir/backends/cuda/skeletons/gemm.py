@@ -53,8 +53,8 @@ def gemm(
             pipeline.init_barrier(full(config, config.stages), config.serving_warps * WARP + config.loaded_boxes)
             for chunk in range(config.chunks):
                 pipeline.init_barrier(written(config, chunk), config.multiplying_warps * WARP)
-            pipeline.publish_barriers()
             init_queue(config)
+            pipeline.publish_barriers()
         elif warp == 1 and thread < WARP + config.tensor_maps:
             pipeline.prefetch_map(pipeline.tensor_map(thread - WARP))
         threads.sync_block(config.cluster)

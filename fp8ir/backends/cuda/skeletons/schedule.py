@@ -4,41 +4,47 @@ Blocks either take turns, or each cluster claims its tiles from a counter. SMs d
 they drift apart, and no longer meet each other's rows in L2.
 
 The loading thread of a cluster's first block claims a tile ahead, and writes it to a queue in each block's shared
-memory. The numbers rise, so a reader knows a new entry by its value. The ring keeps the writer from lapping a reader.
+memory. An entry is a barrier and a number. The ring keeps the writer from lapping a reader.
 """
 
 from typing import Any
 
 from fp8ir.backends.cuda.config import GemmConfig
-from fp8ir.backends.cuda.device import counters
-from fp8ir.backends.cuda.device.memory import of_block, shared_start, write_words
-from fp8ir.backends.cuda.device.scalar import I32, Number, Scalar, scalar
+from fp8ir.backends.cuda.device import counters, pipeline
+from fp8ir.backends.cuda.device.memory import of_block, read_words, shared_start, write_words
+from fp8ir.backends.cuda.device.scalar import I32, Number, scalar
 from fp8ir.backends.cuda.device.staging import Register, device, staged
 from fp8ir.backends.cuda.device.threads import div, int32, mod, special
 
+NUMBER = 8
 
-def _entry(config: GemmConfig, turn: Number) -> Scalar:
-    return shared_start() + config.queue_at + scalar(turn, I32) % config.queue_length * 4
+
+@staged
+def _entry(config: GemmConfig, turn: Number) -> Register:
+    return shared_start() + config.queue_at + scalar(turn, I32) % max(config.queue_length, 1) * config.entry_bytes
 
 
 @staged
 def init_queue(config: GemmConfig) -> None:
-    for turn in range(0, config.queue_length, 4):
-        write_words(_entry(config, turn), [scalar(0, I32)] * 4, 16)
+    for turn in range(config.queue_length):
+        pipeline.init_barrier(_entry(config, turn), 1)
 
 
 @staged
 def next_tile(config: GemmConfig, number: Number, turn: Number) -> Register:
     """After a block's tile of this number, which was its `turn`th."""
-    if config.queue_length:
-        return counters.wait_for_more(_entry(config, turn), number)
-    return scalar(number, I32) + special("nctaid.x")
+    if not config.queue_length:
+        return scalar(number, I32) + special("nctaid.x")
+    pipeline.wait(_entry(config, turn), scalar(turn, I32) // config.queue_length % 2)
+    return read_words(_entry(config, turn) + NUMBER, 4)[0]
 
 
 @staged
-def _post(config: GemmConfig, number: Number, turn: Number) -> None:
-    for rank in range(config.cluster * (config.queue_length > 0)):
-        counters.post(of_block(_entry(config, turn), rank).item(), scalar(number, I32) + rank)
+def _post(config: GemmConfig, number: Number, entry: Register) -> None:
+    for rank in range(1, config.cluster):
+        pipeline.send(of_block(entry + NUMBER, rank), scalar(number, I32) + rank, of_block(entry, rank))
+    write_words(entry + NUMBER, [scalar(number, I32)], 4)
+    pipeline.arrive(entry)
 
 
 @device
@@ -56,7 +62,9 @@ def claim(config: GemmConfig, counter: Any, number: Any) -> Any:
 def announce(config: GemmConfig, claimed: Any, turn: Any) -> None:
     """Apart from `claim`, so that the loads between them hide its latency."""
     if _claims(config):
-        _post(config, claimed + special("nctaid.x"), turn)
+        _post(config, claimed + special("nctaid.x"), _entry(config, turn))
+    elif config.queue_length > 0:
+        pipeline.expect_bytes(_entry(config, turn), 4)
 
 
 @device
