@@ -16,7 +16,7 @@ from fp8ir.backends.cuda.device.scalar import I32, Number, scalar
 from fp8ir.backends.cuda.device.staging import Register, device, staged
 from fp8ir.backends.cuda.device.threads import div, int32, mod, special
 
-NUMBER = 8
+NUMBER_AT = 8  # bytes into an entry
 
 
 @staged
@@ -36,14 +36,14 @@ def next_tile(config: GemmConfig, number: Number, turn: Number) -> Register:
     if not config.queue_length:
         return scalar(number, I32) + special("nctaid.x")
     pipeline.wait(_entry(config, turn), scalar(turn, I32) // config.queue_length % 2)
-    return read_words(_entry(config, turn) + NUMBER, 4)[0]
+    return read_words(_entry(config, turn) + NUMBER_AT, 4)[0]
 
 
 @staged
 def _post(config: GemmConfig, number: Number, entry: Register) -> None:
     for rank in range(1, config.cluster):
-        pipeline.send(of_block(entry + NUMBER, rank), scalar(number, I32) + rank, of_block(entry, rank))
-    write_words(entry + NUMBER, [scalar(number, I32)], 4)
+        pipeline.send(of_block(entry + NUMBER_AT, rank), scalar(number, I32) + rank, of_block(entry, rank))
+    write_words(entry + NUMBER_AT, [scalar(number, I32)], 4)
     pipeline.arrive(entry)
 
 
