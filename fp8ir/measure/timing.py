@@ -14,6 +14,8 @@ Arguments: TypeAlias = Sequence[Any]
 
 REST_SECONDS = 0.02
 """Before each repeat on a GPU, so that every contender starts in the same power state."""
+HEAD_START_CYCLES = 1_000_000
+"""The GPU idles this long while the host queues the replays. Else a short one would wait for its launch."""
 MOST_CALLS, LOOP_MICROSECONDS = 100, 5000
 
 
@@ -35,6 +37,7 @@ class Replay:
         for _ in range(repeats):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             time.sleep(REST_SECONDS)
+            torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
             self._graph.replay()
             start.record()
             self._graph.replay()
