@@ -169,7 +169,7 @@ _CASES = {  # each builder, and its nearest tuned neighbour
         partial(block_norm_linear, quantize_by_multiplier, 4, 913, 5120, 7168),
         "block/linear_4096x7168x4096",
     ),
-    "moe/routed_424x48x2304x1792": (partial(routed_experts, 424, 48, 2304, 1792), "moe/experts_256x64x2048x1536"),
+    "moe/routed_371x56x3072x1280": (partial(routed_experts, 371, 56, 3072, 1280), "moe/experts_256x64x2048x1536"),
     "moe/routed_11873x40x2560x1792": (partial(routed_experts, 11873, 40, 2560, 1792), "moe/experts_16384x64x2048x1536"),
 }
 WORKLOADS = {name: build for name, (build, _) in _CASES.items()}

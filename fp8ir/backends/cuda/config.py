@@ -43,6 +43,11 @@ class ThreadLayout(Config):
         return self.lanes if self.down > 1 else 1
 
     @property
+    def held(self) -> int:
+        """A thread's elements."""
+        return self.lanes * self.runs * self.row_lanes
+
+    @property
     def block_rows(self) -> int:
         return self.threads // self.row_threads * self.row_lanes
 
@@ -113,10 +118,12 @@ class GemmConfig(ProductConfig):
     batched: bool = False
     groups: int = 0  # of a grouped matmul
     groups_rows: bool = False  # else they divide K
+    streams: bool = False  # whether the right operand is read once, so that L2 need not keep it
     queue_length: int = 0  # of the tiles that a block has claimed; 0 if blocks take turns
 
     blocks_per_sm = 1
     warp_rows = 16
+    short_rows = 32  # of the left operand, which a tile loads if no more are left of its group
     entry_bytes = 16  # of the queue
     band_rows = 2048  # to go down before the next column of tiles, so that the running blocks share operands in L2
 
@@ -244,6 +251,7 @@ class FewRowsConfig(ProductConfig):
     resident_steps: int  # stages' worth of the left operand that a prologue writes; 0 without one
     blocks_per_sm: int
     early_steps: int = 0  # of weights, loaded while the previous kernel still runs
+    prefetched_steps: int = 0  # of weights after those, that each warpgroup asks L2 for meanwhile
     token_itemsize: int = 1  # with 2, the weights are dequantized to the tokens' dtype
 
     workers = 2 * WARPGROUP

@@ -71,6 +71,7 @@ class Matrix(NamedTuple):
     box_columns: int
     batches: int
     batch_pitch: int
+    fetch: int
 
 
 @lru_cache(maxsize=8192)
@@ -88,7 +89,7 @@ def encode_map(address: int, matrix: Matrix) -> bytes:
         [u32(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{matrix.box_columns * matrix.itemsize}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{matrix.fetch}B"),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(checked(encoded).getPtr(), TENSOR_MAP_BYTES)

@@ -42,6 +42,7 @@ class TensorMap(NamedTuple):
     box_columns: int
     batches: Size = 1
     batch_pitch: Size = 0  # bytes
+    fetch: int = 256  # bytes that L2 brings at a miss
 
 
 class Kernel(NamedTuple):

@@ -115,6 +115,28 @@ def test_many_tensors_are_shared_out_among_kernels(op):
     assert sorted(kernel.source.arguments for kernel in planned(graph, {})[0]) == [176, 256, 256, 256, 256]
 
 
+@pytest.mark.parametrize("scale", [(), (200, 1), (4096,)])
+def test_an_input_that_threads_share_is_prefetched_by_only_a_few(scale):
+    [kernel] = kernels(lambda x, s: (x / s).to(E4M3), meta(BF16, 200, 4096), meta(F32, *scale))
+    masks = dict(re.findall(r"prefetch\((in\d) .*, (.*)\)\n", kernel.source.text))
+    assert masks["in0"] == "1"
+    assert " < " in masks["in1"]
+
+
+@pytest.mark.parametrize(("columns", "step", "prefetched"), [(4096, 1, True), (4099, 1, False), (8192, 2, False)])
+def test_large_rows_prefetch_only_whole_runs(columns, step, prefetched):
+    [kernel] = kernels(lambda x: quantize(x[:, ::step]), meta(BF16, 4000, columns))
+    assert ("prefetch(" in kernel.source.text) == prefetched
+
+
+@pytest.mark.parametrize(("rows", "streams"), [(256, True), (16384, False)])
+def test_only_experts_with_few_rows_stream_their_weights(rows, streams):
+    weights = meta(E4M3, 64, 1024, 512), meta(F32, rows), meta(F32, 64, 1024), meta(torch.int32, 64)
+    [kernel] = kernels(experts, meta(E4M3, rows, 512), *weights)
+    assert ("evict_first" in cache.binaries([kernel.source])[kernel.source].ptx) == streams
+    assert kernel.tensor_maps[1].fetch == (128 if streams else 256)
+
+
 def test_no_text_of_the_users_reaches_a_kernels_source():
     graph = fp8ir.parse('func @"a\\nb"(%"import os": f32[lambda_,8]) {\n %y = neg %"import os"\n return %y\n}')
     [kernel], _ = planned(graph, {})

@@ -32,12 +32,12 @@ def batched():
     return built(build, ints(6, 300, K), ints(6, N, K), ints(6, 300, N, dtype=BF16))
 
 
-def groups_of_rows():
+def groups_of_rows(m, sizes):
     def build(a, w, sa, sb, ends):
         return Matmul(a, transposed(w), sa, sb, (1, ALL), (1, ALL, 1), ends=ends)
 
-    ends = torch.tensor([300, 300, 800, 1900]).int()
-    return built(build, ints(M, K), ints(4, N, K), powers_of_two(M, 1), powers_of_two(4, 1, N), ends)
+    count, ends = len(sizes), torch.tensor(sizes).cumsum(0).int()
+    return built(build, ints(m, K), ints(count, N, K), powers_of_two(m, 1), powers_of_two(count, 1, N), ends)
 
 
 def groups_along_k():
@@ -56,7 +56,9 @@ PROGRAMS = {
     "unboxed": lambda: (partial(matmul, out=torch.float32), *operands(M, K, N + 1)),
     "block scales": block_scaled,
     "batched": batched,
-    "groups of rows": groups_of_rows,
+    "groups of rows": partial(groups_of_rows, M, [300, 0, 500, 1100]),
+    "groups that end just past a tile": partial(groups_of_rows, 1100, [128 + 32, 128 + 33, 256 + 1, 256 + 32, 64 + 32]),
+    "short groups": partial(groups_of_rows, 500, [1, 0, 31, 32, 33, 290, 16, 17, *[0, 1, 2, 5] * 8]),
     "groups along K": groups_along_k,
 }
 

@@ -47,10 +47,14 @@ def read_words(address: Scalar, size: int) -> list[Scalar]:
 
 def write_words(address: Scalar, words: Sequence[Scalar], size: int, mask: Number = 1, scope: str = "") -> None:
     text = f"st.{_space(address)}{scope}.{_ACCESSES[size]} [$0], {{{placeholders(1, len(words))}}};"
+    _masked(mask, text, address, *words)
+
+
+def _masked(mask: Number, text: str, *operands: Scalar) -> None:
     if isinstance(mask, Scalar):
-        effect(f"{{ .reg .pred p; setp.ne.b32 p, ${len(words) + 1}, 0; @p {text} }}", address, *words, mask)
+        effect(f"{{ .reg .pred p; setp.ne.b32 p, ${len(operands)}, 0; @p {text} }}", *operands, mask)
     else:
-        effect(text, address, *words)
+        effect(text, *operands)
 
 
 @staged
@@ -87,9 +91,9 @@ def finish_copies() -> None:
 
 
 @staged
-def prefetch(address: Fragment) -> None:
+def prefetch(address: Fragment, mask: Fragment) -> None:
     """Into L2, which is right even while another kernel is still writing there."""
-    each(lambda at: effect("prefetch.global.L2 [$0];", at), address)
+    each(lambda at, wanted: _masked(wanted, "prefetch.global.L2 [$0];", at), address, mask)
 
 
 @staged

@@ -7,7 +7,6 @@ from fp8ir.backends.cuda.kernel import TENSOR_MAP_BYTES
 MAPS_SYMBOL = "tensor_maps"
 _TENSOR_COPY = "cp.async.bulk.tensor.3d"
 _LOAD = f"{_TENSOR_COPY}.shared::cluster.global.mbarrier::complete_tx::bytes"
-_LOAD_OPERANDS = "[$1], [$0, {$2, $3, $4}], [$5]"
 Corner = tuple[Number, Number, Number]
 """A box's first column, row and batch."""
 
@@ -64,17 +63,21 @@ def wait(barrier: Number, parity: Number) -> None:
 
 
 @staged
-def load_box(to: Number, source: Scalar, corner: Corner, barrier: Number, cluster: int = 1) -> None:
-    """Copy a box of a tensor map to this place in every block of the cluster. Outside the tensor, it reads zeros."""
-    multicast = f"{{ .reg .b16 m; mov.b16 m, {(1 << cluster) - 1}; {_LOAD}.multicast::cluster {_LOAD_OPERANDS}, m; }}"
-    effect(f"{_LOAD} {_LOAD_OPERANDS};" if cluster == 1 else multicast, source, *_words(to, *corner, barrier))
+def load_box(
+    to: Number, source: Scalar, corner: Corner, barrier: Number, cluster: int = 1, streams: bool = False
+) -> None:
+    """Copy a box of a tensor map to this place in every block of the cluster. Outside the tensor, it reads zeros.
 
-
-@staged
-def load_box_once(to: Number, source: Scalar, corner: Corner, barrier: Number) -> None:
-    """Like `load_box`, for data that nothing reads again: it is the first to leave L2."""
-    policy = "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0; "
-    effect(f"{policy}{_LOAD}.L2::cache_hint {_LOAD_OPERANDS}, p; }}", source, *_words(to, *corner, barrier))
+    What `streams` is not read again, so it is the first to leave L2.
+    """
+    setup, load, operands = "", _LOAD, "[$1], [$0, {$2, $3, $4}], [$5]"
+    if cluster > 1:
+        setup += f".reg .b16 m; mov.b16 m, {(1 << cluster) - 1}; "
+        load, operands = f"{load}.multicast::cluster", f"{operands}, m"
+    if streams:
+        setup += ".reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0; "
+        load, operands = f"{load}.L2::cache_hint", f"{operands}, p"
+    effect(f"{{ {setup}{load} {operands}; }}", source, *_words(to, *corner, barrier))
 
 
 @staged

@@ -46,17 +46,23 @@ class Emitter:
     def lines(self) -> list[str]:
         return self._definitions + self._head + self._body
 
-    def waiting_lines(self, *, prefetch: bool) -> list[str]:
+    def waiting_lines(self, prefetch_if: str = "") -> list[str]:
         """The lines of a function that may start while the previous kernel is still running."""
-        asked = [self.prefetch(*element) for element in self.loads] * prefetch
+        asked = [self.prefetch(*element) for element in self.loads if self.prefetches(*element)]
+        if asked and prefetch_if:
+            asked = [f"if {prefetch_if}:", *(f"    {line}" for line in asked)]
         return [*self._definitions, *asked, "wait_for_previous_kernel()", *self.first_lines(), *self._head, *self._body]
 
     def first_lines(self) -> list[str]:
         return []
 
+    def prefetches(self, param: Node, position: Size) -> bool:
+        """Whether to ask L2 for this load early. Its addresses then take registers until it is made."""
+        return True
+
     def prefetch(self, param: Node, position: Size) -> str:
         start, _ = self.access(param.type, address(param.type, position))
-        return f"prefetch({self.region.inputs[param]} + ({start}))"
+        return f"prefetch({self.region.inputs[param]} + ({start}), 1)"
 
     def emit(self, line: str) -> None:
         self._body.append(line)

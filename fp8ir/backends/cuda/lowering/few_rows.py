@@ -19,6 +19,8 @@ from fp8ir.ir.target import K_STEP, most_rings
 MOST_STAGES = 12
 HALF_AN_SM = 113 * 1024
 """Shared memory that leaves room for a second block: the next wave's, or the next kernel's."""
+PREFETCHED_STEPS = (2, 4)
+"""For a block that has an SM to itself, and for one that shares it. More would delay the first loads."""
 WIDTH = FewRowsConfig.panel_width
 
 CALL = """few_rows(
@@ -47,12 +49,12 @@ def lower_few_rows(region: KernelRegion) -> Kernel:
     if has_prologue:
         fill_rows, table_bytes = _prologue(model, epilogues, tokens, padded)
     else:
-        fillers = (epilogue.row_filler(padded).waiting_lines(prefetch=True) for epilogue in epilogues)
+        fillers = (epilogue.row_filler(padded).waiting_lines() for epilogue in epilogues)
         fill_rows = by_group("fill_rows", "row, column, entry, tables", fillers)
-    column_fillers = (epilogue.column_filler(STAGED_RUN).waiting_lines(prefetch=True) for epilogue in epilogues)
+    column_fillers = (epilogue.column_filler(STAGED_RUN).waiting_lines() for epilogue in epilogues)
     starts = running_totals(ceil_div(problem.n, WIDTH) for problem in problems)
     config = _config(model, region.estimate(starts[-1]), padded, table_bytes, has_prologue=has_prologue)
-    maps = [tensor_map for problem in problems for tensor_map in problem.panel_maps(WIDTH)]
+    maps = [tensor_map for problem in problems for tensor_map in problem.panel_maps(WIDTH, streams=True)]
     located = [
         (at, [f"return {g}, (tile - ({at})) * {WIDTH}, {model.m}, {model.k}"]) for g, at in enumerate(starts[:-1])
     ]
@@ -115,11 +117,13 @@ def _config(problem: Problem, tiles: int, tokens: int, table_bytes: int, *, has_
     # takes more than half of it. One with a prologue gains more from starting while the last kernel is still there,
     # unless it dequantizes, which needs an SM's arithmetic too.
     alone = tiles * config.cluster <= region.target.sm_count and not (has_prologue and matmul.is_fp8)
-    room = (SHARED_LIMIT if alone or config.blocks_per_sm == 1 else HALF_AN_SM) - config.shared_bytes
+    shares_sm = not alone and config.blocks_per_sm > 1
+    room = (HALF_AN_SM if shares_sm else SHARED_LIMIT) - config.shared_bytes
     ring_stages = min(max(room // (rings * config.stage_bytes), 2), share, MOST_STAGES // rings)
     weights = {region.body.params[each.argument] for other in problems_of(region) for each in other.panel_maps(WIDTH)}
     settled = weights <= region.settled
-    config = replace(config, stages=ring_stages * rings, early_steps=ring_stages * settled)
+    early, prefetched = ring_stages * settled, PREFETCHED_STEPS[shares_sm]
+    config = replace(config, stages=ring_stages * rings, early_steps=early, prefetched_steps=prefetched)
     return replace(config, table_bytes=table_bytes + max(0, HALF_AN_SM + 2048 - config.shared_bytes) * alone)
 
 
@@ -139,5 +143,5 @@ def _prologue(problem: Problem, epilogues: Sequence[EpilogueEmitter], tokens: in
         epilogue.fill(emitter, rows, "row", [*rows.masks, FIRST_OF_ROW])
     name, table_bytes = region.constant(layout), epilogues[-1].table_end
     first = f"row, column, scratch = row_of({name}, thread), column_of({name}, thread), tables + {table_bytes}"
-    lines = [first, *emitter.waiting_lines(prefetch=True)]
+    lines = [first, *emitter.waiting_lines()]
     return problem.function("fill_rows", "thread, _, operand, tables", lines), table_bytes + emitter.scratch_bytes

@@ -45,8 +45,9 @@ def _lower(problem: Problem, config: GemmConfig, boxed: Boxed) -> Kernel:
     for node, name in region.outputs:
         emitter.store_result(node, name)
     config = _fit(replace(config, table_bytes=emitter.table_end), problem)
-    maps = [problem.left_map(config.height), *problem.panel_maps(config.right_box_rows)]
-    maps += [*boxed.maps(problem, config), problem.left_map((problem.m - 1) % config.height + 1)]
+    maps = [problem.left_map(config.height), *problem.panel_maps(config.right_box_rows, streams=config.streams)]
+    short_rows = config.short_rows if config.groups_rows else (problem.m - 1) % config.height + 1
+    maps += [*boxed.maps(problem, config), problem.left_map(short_rows)]
     scaled_rows = problem.rows(range(0, config.height, WARP), 1, height)
     scaled_columns = axis(COLUMN, problem.n, "column + own_column", range(0, part, WARP), 1, config.panel_width)
     scaled = scaled_rows, scaled_columns if config.column_scales else None

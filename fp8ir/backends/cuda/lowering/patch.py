@@ -10,11 +10,11 @@ from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import Concat, Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element, Folding, address, reached, reduced_source
-from fp8ir.ir.size import terms
+from fp8ir.ir.size import substitute, terms
 
 LANES, MOST_HELD = 8, 32
 """A thread's elements: adjacent ones, and in all."""
-MOST_THREADS, LOADED_BYTES = 1024, 64
+MOST_THREADS, SM_THREADS, LOADED_BYTES = 1024, 2048, 64
 MOST_EARLY_LOADS = 6
 FIRST_OF_ROW = '(convert(column, "i64") == 0)'
 
@@ -39,6 +39,11 @@ class PatchEmitter(Emitter):
     def end(self) -> str:
         """Code for where a pass stops."""
         return str(self.frame.columns.extent)
+
+    @property
+    def starts_early(self) -> str:
+        """Code for whether the block can be on an SM before the previous kernel has ended."""
+        return f"block < {self.region.target.sm_count * (SM_THREADS // self.layout.threads)}"
 
     @property
     def shared_bytes(self) -> int:
@@ -83,14 +88,25 @@ class PatchEmitter(Emitter):
     def _rounded(self, value: str, node: Node) -> str:
         return value if node.dtype is node.dtype.wide else self.define(f'convert({value}, "{node.dtype}")')
 
-    def _streams(self, param: Param) -> bool:
+    def prefetches(self, param: Node, position: Size) -> bool:
+        _, run = self.access(param.type, address(param.type, position))
+        whole_runs = self.layout.lanes == LANES and (run.lanes == LANES or not self._streams(param))
+        return self.layout.held <= LANES or (whole_runs and self.layout.down == 1)
+
+    def prefetch(self, param: Node, position: Size) -> str:
+        """The first threads ask for an input that all share. L2 would answer requests for one line one by one."""
+        if self.looped or self._streams(param):
+            return super().prefetch(param, position)
+        first = self.index(substitute(self.frame.position, {axis.lane: 0 for axis in self.frame}))
+        return f"prefetch({self.region.inputs[param]} + {first} * {param.dtype.itemsize}, {first} < {param.type.span})"
+
+    def _streams(self, param: Node) -> bool:
         """Whether no other block reads what this one does."""
         rows, columns = (self.region.estimate(axis.extent) for axis in self.frame)
         return self.region.estimate(param.type.numel) >= rows * columns
 
     def loads_early(self, param: Param) -> bool:
-        few_held = self.layout.lanes * self.layout.runs * self.layout.row_lanes <= 2 * LANES
-        return len(self.loads) <= MOST_EARLY_LOADS and (few_held or self._streams(param))
+        return len(self.loads) <= MOST_EARLY_LOADS and (self.layout.held <= 2 * LANES or self._streams(param))
 
 
 def is_within_row(reduce: Reduce, columns: Size) -> bool:

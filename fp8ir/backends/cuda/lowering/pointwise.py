@@ -60,7 +60,7 @@ def _flat(region: KernelRegion, outputs: Outputs, start: Size, count: Size, held
     emitter = _flat_emitter(region, count, held)
     for node, name in outputs:
         emitter.store(node, _in_storage_order(node, start + emitter.frame.position), name, emitter.frame.masks)
-    return _flat_segment(emitter, prefetch=held == LANES)
+    return _flat_segment(emitter)
 
 
 def _scattering(region: KernelRegion, scatter: Scatter, name: str) -> Segment:
@@ -75,7 +75,7 @@ def _scattering(region: KernelRegion, scatter: Scatter, name: str) -> Segment:
     index[scatter.axis] = symbol(place, length)
     start, run = emitter.access(scatter.type, address(scatter.type, flatten(index, scatter.shape)))
     emitter.write(f"{name} + ({start})", rows, emitter.frame.position, run, emitter.frame.masks)
-    return _flat_segment(emitter, prefetch=True)
+    return _flat_segment(emitter)
 
 
 def _flat_emitter(region: KernelRegion, count: Size, held: int) -> PatchEmitter:
@@ -83,11 +83,11 @@ def _flat_emitter(region: KernelRegion, count: Size, held: int) -> PatchEmitter:
     return PatchEmitter(region, ThreadLayout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS)), 1, count)
 
 
-def _flat_segment(emitter: PatchEmitter, *, prefetch: bool) -> Segment:
+def _flat_segment(emitter: PatchEmitter) -> Segment:
     layout = emitter.layout
     first = f"row, column = 0, own * {layout.block_columns} + thread * {layout.lanes}"
     blocks = ceil_div(emitter.frame.columns.extent, layout.block_columns)
-    return Segment(blocks, [first, *emitter.waiting_lines(prefetch=prefetch)])
+    return Segment(blocks, [first, *emitter.waiting_lines(emitter.starts_early)])
 
 
 def _in_storage_order(node: Node, count: Size) -> Size:
@@ -122,5 +122,5 @@ def _tiled(region: KernelRegion, outputs: Outputs) -> Segment | None:
         f"row = mod(own, {tall}) * {layout.block_rows} + row_of({name}, thread)",
         f"column = div(own, {tall}) * {layout.block_columns} + column_of({name}, thread)",
     ]
-    lines += emitter.waiting_lines(prefetch=False)
+    lines += emitter.waiting_lines()
     return Segment(tall * ceil_div(columns, layout.block_columns), lines, transposes=True)

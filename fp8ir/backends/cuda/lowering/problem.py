@@ -64,8 +64,10 @@ class Problem:
     def left_map(self, box_rows: Size) -> TensorMap:
         return self._operand_map(self.matmul.a, -2, 0, self.m, box_rows)
 
-    def panel_maps(self, box_rows: int) -> list[TensorMap]:
-        return [self._panel_map(*panel, box_rows) for panel in self.panels]
+    def panel_maps(self, box_rows: int, *, streams: bool = False) -> list[TensorMap]:
+        """A load that `streams` fetches only its own lines. Others might leave L2 before they are read."""
+        maps = [self._panel_map(*panel, box_rows) for panel in self.panels]
+        return [each._replace(fetch=LINE) for each in maps] if streams else maps
 
     def _panel_map(self, matmul: Matmul, first: Size, box_rows: int) -> TensorMap:
         if matmul.is_fp8:

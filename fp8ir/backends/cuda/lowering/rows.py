@@ -49,7 +49,7 @@ def lower_rows(region: KernelRegion) -> Kernel:
         # The last rows come first: the kernel before has just left them in L2, and the one after starts with the first.
         f"row = ({clusters - 1} - div(block, {layout.cluster})) * {layout.block_rows} + row_of({name}, thread)",
         f"column = column_of({name}, thread)",
-        *emitter.waiting_lines(prefetch=held == LANES),
+        *emitter.waiting_lines(emitter.starts_early),
     ]
     resident_threads = MOST_THREADS if layout.down == 1 else MOST_THREADS // 2
     config = RowsConfig(layout.threads, resident_threads // layout.threads, emitter.shared_bytes)

@@ -16,6 +16,8 @@ CLUSTERS = (1, 2)
 WIDEST_PARTIAL = 160
 """Columns of partial sums that fit in the registers beside as many promoted ones."""
 LEAST_STAGES = 3
+FEW_A_GROUP = 16
+"""Rows, on average, up to which groups stream their weights. With more, many read them twice."""
 MOST_TILINGS, TOLERATED, SAMPLES = 3, 1.08, 24
 
 # In cycles of one SM.
@@ -23,6 +25,8 @@ STEP_CYCLES = {128: (60, 16), 64: (110, 9)}
 """By height: for a step, and for each four of its columns. A lone warpgroup cannot hide its promotion."""
 TILE_CYCLES, EPILOGUE_CYCLES_A_COLUMN, CLUSTER_CYCLES = 500, 5, 2500
 SM_BYTES_A_CYCLE, L2_BYTES_A_CYCLE = 66, 5000
+MEMORY_BYTES_A_CYCLE = (1750, 1700)
+"""With narrow tiles, and with wide ones, whose ring is short."""
 
 
 def tilings(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
@@ -65,10 +69,12 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
     left = config.height * min(config.width + 64, 256) // 256
     unshared = minimum(high, problem.groups) // 4 * config.groups_rows * (config.cluster - 1) + odd
     from_l2 = (high * problem.batches * left + (paired + unshared) * config.width) * across * K_STEP
+    from_memory = minimum(m, problem.groups) * config.groups_rows * matrix[1] * K_STEP  # each group's own weights
+    loading = maximum(from_l2 // L2_BYTES_A_CYCLE, from_memory // MEMORY_BYTES_A_CYCLE[config.width > 128])
     fixed, for_four = STEP_CYCLES[config.height]
     step = max(fixed + for_four * config.width // 4, config.stage_bytes // SM_BYTES_A_CYCLE)
     # Even when L2 is not the bound, its traffic takes power from the tensor cores.
-    a_step_of_all = maximum(eighths * step // 8, from_l2 // L2_BYTES_A_CYCLE) + from_l2 // (6 * L2_BYTES_A_CYCLE)
+    a_step_of_all = maximum(eighths * step // 8, loading) + from_l2 // (6 * L2_BYTES_A_CYCLE)
     finish = EPILOGUE_CYCLES_A_COLUMN * config.width + problem.epilogue_work * config.panel_width + TILE_CYCLES
     total: Size = a_step_of_all * ceil_div(k, K_STEP) + eighths * finish // 8
     return total + CLUSTER_CYCLES * (config.cluster - 1)
@@ -76,6 +82,7 @@ def cycles(problem: Problem, config: GemmConfig, m: Size) -> Size:
 
 def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
     matmul, panels = problem.matmul, len(problem.panels)
+    streams = matmul.groups_rows and problem.region.rough(problem.m) <= FEW_A_GROUP * problem.groups
     found = []
     for height, width, cluster in product(HEIGHTS, WIDTHS, CLUSTERS):
         parts = 2 if width > WIDEST_PARTIAL or (matmul.k_blocks and panels == 2) else 1
@@ -101,6 +108,7 @@ def _candidates(problem: Problem, boxed: Boxed) -> list[GemmConfig]:
                 batched=problem.batched,
                 groups=problem.groups,
                 groups_rows=matmul.groups_rows,
+                streams=streams,
             )
             found.append(config)
     return found

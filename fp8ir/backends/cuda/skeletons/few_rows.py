@@ -19,8 +19,6 @@ from fp8ir.backends.cuda.device.threads import div, int32, mod, special
 from fp8ir.backends.cuda.skeletons.ring import advance, empty, full, init_ring, stage_at
 from fp8ir.ir.target import K_STEP
 
-PREFETCHED_STEPS = 4
-"""Of weights, that each warpgroup asks L2 for while the previous kernel ends. More would delay the first loads."""
 FILLING_WARP, FIRST_LOADING_WARP = 8, 9
 
 
@@ -72,11 +70,11 @@ def few_rows(
             threads.signal_threads(2, config.workers + WARP)
             return
         panel, multiplies = mod(div(warp, 4), config.panels), warp < 4 * config.panels * config.rings
-        for request in range(mod(thread, WARPGROUP), PREFETCHED_STEPS * config.panel_width, WARPGROUP):
-            step = first + config.early_steps + mod(request, PREFETCHED_STEPS)
+        for request in range(mod(thread, WARPGROUP), config.prefetched_steps * config.panel_width, WARPGROUP):
+            step = first + config.early_steps + mod(request, config.prefetched_steps)
             if multiplies and step < last:
-                line = column + div(request, PREFETCHED_STEPS)
-                prefetch(weights(args, group * config.panels + panel, line) + step * K_STEP)
+                line = column + div(request, config.prefetched_steps)
+                prefetch(weights(args, group * config.panels + panel, line) + step * K_STEP, 1)
         if has_prologue:
             fill_rows(args, group, thread, column, shared_start() + config.buffers_at, tables)
             pipeline.publish_writes()
@@ -106,7 +104,7 @@ def _load_weights(config: FewRowsConfig, slot: Number, first_map: Any, step: Any
     pipeline.expect_bytes(full(config, slot), config.panels * config.weight_bytes + token_bytes)
     for panel in range(config.panels):
         to, source = stage_at(config, slot) + panel * config.weight_bytes, pipeline.tensor_map(first_map + panel)
-        pipeline.load_box_once(to, source, (step * K_STEP, column, 0), full(config, slot))
+        pipeline.load_box(to, source, (step * K_STEP, column, 0), full(config, slot), 1, True)
 
 
 def _loader(config: FewRowsConfig) -> Any:

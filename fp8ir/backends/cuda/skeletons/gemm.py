@@ -36,14 +36,14 @@ def gemm(
     epilogue: Any,
 ) -> Callable[..., None]:
     """The tensor maps are the left operand, each panel's right operand, the boxed results, the boxed inputs, and
-    then the left operand again, with the rows of its last tile for a box. With a queue, the last argument is the
-    number of its counter.
+    then the left operand again, with a shorter box: the rows of its last tile, or a group's `short_rows`. With a
+    queue, the last argument is the number of its counter.
     """
-    fill_groups, (count_tiles, find_tile) = group_table(config, group_end), tile_order(config)
+    fill_groups, (count_tiles, find_tile, guess_tile) = group_table(config, group_end), tile_order(config)
     load_tile, serve_tile = _loader(config, layers), _server(config, fill_rows, fill_columns)
     multiply_tile, stage_scales = multiplier(config), scale_stager(config, *scales)
     pass_tile, finish_tile, grouped = passer(config), finisher(config, epilogue), config.groups > 0
-    stacked, trades_registers = grouped or config.batched, config.height > GROUP_ROWS
+    trades_registers = config.height > GROUP_ROWS
 
     def kernel(args: Any) -> None:
         sizes, number = extents(args), special("ctaid.x")
@@ -58,12 +58,11 @@ def gemm(
         elif warp == 1 and thread < WARP + config.tensor_maps:
             pipeline.prefetch_map(pipeline.tensor_map(thread - WARP))
         threads.sync_block(config.cluster)
-        if not stacked and warp == 0 and thread < config.right_boxes * PREFETCHED_STEPS:
-            tiles, uncut = count_tiles(sizes)
-            tile, part = find_tile(sizes, uncut, min(number, tiles - 1)), mod(thread, config.right_boxes)
+        if not config.batched and warp == 0 and thread < config.right_boxes * PREFETCHED_STEPS:
+            tile, part = guess_tile(sizes, number), mod(thread, config.right_boxes)
             (source, column), k = _right_box(config, tile, part), div(thread, config.right_boxes) * K_STEP
             if tile.row == 0 and k < tile.k_end and (part == 0 or tile.whole):
-                pipeline.prefetch_box(source, (k, column, 0))
+                pipeline.prefetch_box(source, (k, column, tile.group))
         threads.wait_for_previous_kernel()
         threads.let_next_kernel_start()
         if grouped:
@@ -125,10 +124,13 @@ def _loader(config: GemmConfig, layers: Any) -> Any:
     def load_tile(args: Any, tile: Any, m: Any, slot: Any, phase: Any) -> tuple[Any, Any]:
         """Of two blocks that lie one above the other, each loads one box of the right operand, for both.
 
-        TMA is slow to fill rows past the end with zeros, so it is not asked for them, unless groups decide the end.
+        TMA is slow to fill rows past the end with zeros, so it is not asked for them. Where groups decide the end, a
+        tile has only two heights to choose from.
         """
         rank, (left, first_panel, second_panel) = mod(special("ctaid.x"), config.cluster), layers(args, tile.group)
-        rows = config.height if config.groups_rows else int32(min(max(m - tile.row, 0), config.height))
+        rows = int32(min(max(m - tile.row, 0), config.height))
+        if config.groups_rows:
+            rows = int32(config.short_rows if tile.row_end - tile.row <= config.short_rows else config.height)
         left_map = pipeline.tensor_map(0 if rows == config.height else config.tensor_maps - 1)
         lines = rows + (config.width if tile.whole else config.width // 2)
         for k in range(div(tile.k_start, K_STEP) * K_STEP, tile.k_end if tile.k_end > tile.k_start else 0, K_STEP):
@@ -143,9 +145,9 @@ def _loader(config: GemmConfig, layers: Any) -> Any:
                     source, column = _right_box(config, tile, part)
                     corner = k, column, second_panel if part else first_panel
                     if config.cluster == 1 or tile.alone:
-                        pipeline.load_box(to, source, corner, landed)
+                        pipeline.load_box(to, source, corner, landed, 1, config.streams)
                     elif part == rank:
-                        pipeline.load_box(to, source, corner, landed, config.cluster)
+                        pipeline.load_box(to, source, corner, landed, config.cluster, config.streams)
             slot, phase = advance(slot, phase, config.stages)
         return slot, phase
 

@@ -65,8 +65,8 @@ def group_table(config: GemmConfig, group_end: Any) -> Any:
     return device(fill)
 
 
-def tile_order(config: GemmConfig) -> tuple[Any, Any]:
-    """Functions of the problem's extents that count the tiles, and that find one."""
+def tile_order(config: GemmConfig) -> tuple[Any, Any, Any]:
+    """Functions of the problem's extents: to count the tiles, to find one, and to name a block's likely first."""
     wide, halvings, place = config.panel_width, config.groups.bit_length(), _placer(config)
 
     def count(extents: Any) -> tuple[Any, Any]:
@@ -103,7 +103,18 @@ def tile_order(config: GemmConfig) -> tuple[Any, Any]:
         whole = not config.halves or (whole and column + wide // 2 < n)
         return Tile(group, int32(top + row), bottom, column, k_start, k_end, whole, alone)
 
-    return device(count), device(find)
+    count_tiles, find_tile = device(count), device(find)
+
+    def first(extents: Any, tile: Any) -> Any:
+        tiles, uncut = count_tiles(extents)
+        return find_tile(extents, uncut, min(tile, tiles - 1))
+
+    def guess(extents: Any, tile: Any) -> Any:
+        """The groups' boundaries cannot be read yet, so each group is taken to have one row."""
+        _, _, across = _grid(config, 1, extents[1])
+        return Tile(div(tile, across), 0, 1, int32(mod(tile, across) * wide), 0, extents[2], True, True)
+
+    return count_tiles, find_tile, device(guess if config.groups_rows else first)
 
 
 def _placer(config: GemmConfig) -> Any:
