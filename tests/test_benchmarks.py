@@ -1,10 +1,11 @@
+import re
 from functools import partial
 
 import pytest
 import torch
 
 import fp8ir
-from benchmarks import host, report, suite, unseen, workloads
+from benchmarks import host, report, suite, torch_backend, unseen, workloads
 from benchmarks.recorded import COMPILERS, LIBRARIES, RECORDED, is_right
 
 ROWS = {
@@ -33,6 +34,13 @@ def test_measuring_a_workload(device):
     assert is_right("rows/small", row) and row["eager"]["snr"] == 99
     assert row["floor"] == pytest.approx((16 * 4096 * 7 + 4096 * 6 + 16 * 4) / 3e6)
     assert len(row["fp8ir"]["kernels"]) == (device == "cuda")
+
+
+def test_timing_the_torch_backend_beside_eager(device):
+    line = torch_backend.describe("rows/small", partial(workloads.add_norm_quant, 2, 64), device)
+    cells = re.findall(r"(\w+) (\S+)/(\S+) = (\S+)x", line)
+    assert [kind for kind, *_ in cells] == ["loop", "gpu"][: 1 + (device == "cuda")]
+    assert all(float(ours) / float(eager) == pytest.approx(float(ratio), abs=0.02) for _, ours, eager, ratio in cells)
 
 
 def test_a_line_of_the_suite():

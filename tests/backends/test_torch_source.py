@@ -114,6 +114,49 @@ def test_memory_is_reused_only_where_nothing_else_sees_it(device):
     assert torch.equal(x, before)
 
 
+def test_a_chain_of_views_of_an_argument_is_one_call(device):
+    def fn(x):
+        return x[1:, 2::2].t()[1].unsqueeze(0).expand(2, -1) + 1
+
+    x = torch.randn(7, 12, device=device)[2:, 4:]
+    fast = fp8ir.compile(fn, backend="torch", strict=True)
+    assert torch.equal(fast(x), fn(x))
+    source = backend.source(fast.plan(x).graph, backend.target(None))
+    assert re.findall(r"\.(as_strided|narrow|t|reshape|expand)\(", source) == ["as_strided"]
+
+
+@pytest.mark.parametrize("fn", [lambda x: (x, x.t()[1:]), lambda x: (y := x + 1, y.t())], ids=["argument", "result"])
+def test_autograd_notices_a_write_through_a_shared_result(fn, device):
+    saved, view = fp8ir.compile(fn, backend="torch", strict=True)(torch.ones(2, 3, device=device))
+    loss = (saved * torch.ones_like(saved, requires_grad=True)).sum()
+    view.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("fn", [lambda x: (x @ x).t() * 2, lambda x: x.t()], ids=["new", "view"])
+def test_a_program_hides_its_ops_from_autograd_and_autocast_and_restores_both(fn, device):
+    x, where = torch.randn(8, 8, device=device, requires_grad=True), torch.device(device)
+    call = backend.build(fp8ir.trace(fn, x.detach(), dynamic=False), backend.target(where), where).bind({})
+    with torch.autocast(device, torch.bfloat16):
+        [result] = call([x])
+        after = x @ x
+    assert not result.requires_grad and after.requires_grad and after.dtype is torch.bfloat16
+    torch.testing.assert_close(result, fn(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_reciprocal_needs_no_constant_and_rounds_as_a_division(dtype, wide, device):
+    def fn(x):
+        return 1 / (x.float() if wide else x)
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    fast = fp8ir.compile(fn, backend="torch", strict=True)
+    assert "torch.full" not in backend.source(fast.plan(x).graph, backend.target(None))
+    torch.testing.assert_close(fast(x), fp8ir.compile(fn, backend="numpy")(x), rtol=0, atol=0, equal_nan=True)
+
+
 def test_narrow_ops_are_not_widened_and_values_are_freed():
     graph = parse("""
         func @f(%x: bf16[m,8], %y: bf16[m,8]) {

@@ -5,11 +5,11 @@ from fp8ir.backends.torch.idioms import lower_amax, lower_idiom
 from fp8ir.backends.torch.matmul import lower_matmul, lower_rounded_matmul
 from fp8ir.backends.torch.opaque import lower_opaque
 from fp8ir.backends.torch.pointwise import converted, lower_constant, lower_map
+from fp8ir.backends.torch.views import lower_view
 from fp8ir.backends.torch.writer import Code, Module, Writer, format_dtype, is_row_major
 from fp8ir.ir import (
     ALL,
     Bitcast,
-    Broadcast,
     Cast,
     Concat,
     Constant,
@@ -24,11 +24,9 @@ from fp8ir.ir import (
     Reduce,
     Reduction,
     Relayout,
-    Reshape,
     Result,
-    Slice,
     Target,
-    Transpose,
+    View,
 )
 
 _REDUCERS = {Reduction.SUM: "sum", Reduction.MAX: "amax", Reduction.MIN: "amin"}
@@ -75,15 +73,8 @@ def _lower(writer: Writer, node: Node) -> str | Code | Node:
             return _dense(node, f"torch.cat([{', '.join(map(name, parts))}], {axis})")
         case Relayout(x):
             return f"runtime.copy({name(x)}, {writer.sizes(node.type.strides)})"
-        case Transpose(x, permutation):
-            return f"{name(x)}.t()" if permutation == (1, 0) else f"{name(x)}.permute({permutation})"
-        case Reshape(x):
-            return f"{name(x)}.reshape({shape})"
-        case Broadcast(x):
-            return f"{name(x)}.expand({shape})"
-        case Slice(x, axis, start, size, step):
-            part = f"{name(x)}.narrow({axis}, {writer.size(start)}, {writer.size((size - 1) * step + 1)})"
-            return part if step == 1 else f"{part}[{':, ' * axis}::{step}]"
+        case View():
+            return lower_view(writer, node)
     raise TypeError(f"{node} is not a primitive")
 
 

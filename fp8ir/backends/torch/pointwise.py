@@ -54,7 +54,9 @@ def converted(text: str, source: DType, to: DType, overflow: Overflow = Overflow
         return f"rounding.e4m3_or_nan({text})"
     if to is DType.e8m0:
         return f"runtime.e8m0({text})"
-    return f"{text}.float()" if to is DType.f32 else f"{text}.to({format_dtype(to)})"
+    if to is DType.f32:
+        return f"{text}.float()"
+    return f"{text}.to(dtype={format_dtype(to)})"  # by name, it is parsed sooner
 
 
 def lower_map(writer: Writer, node: Map) -> str:
@@ -71,6 +73,8 @@ def lower_map(writer: Writer, node: Map) -> str:
     if number is not None and working is not DType.i1:
         function = _WITH_A_NUMBER.get(node.fn, row.aten)
         operands = [*_tensors(writer, numbers[:-1], working), format_number(number)]
+    elif node.fn == "div" and literal(numbers[0]) == 1:
+        function, operands = "reciprocal", _tensors(writer, numbers[1:], working)
     else:
         function = _SILU if node.fn == "silu" else row.aten
         operands = [*map(writer.name, node.args[: -len(numbers)]), *_tensors(writer, numbers, working)]

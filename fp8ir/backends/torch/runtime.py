@@ -76,9 +76,8 @@ def block_scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_
 
 def scaled_grouped_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, fast: bool) -> Tensor:
     """PyTorch trusts the boundaries, and leaves the rows past the last group unwritten."""
-    ends = _in_order(ends, len(a)).int()
-    scales = scale_a.squeeze(1), scale_b.squeeze(1)
-    result = torch._scaled_grouped_mm(a, b, *scales, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    ends = _in_order(ends, a.shape[0]).int()
+    result = torch._scaled_grouped_mm(a, b, scale_a, scale_b, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=fast)
     return _zero_past(ends, result)
 
 
@@ -120,12 +119,17 @@ def _in_order(ends: Tensor, size: int) -> Tensor:
 
 
 def _zero_past(ends: Tensor, result: Tensor) -> Tensor:
-    return result.masked_fill_(torch.arange(len(result), device=result.device)[:, None] >= ends[-1:], 0)
+    rows = torch.arange(result.shape[0], device=result.device).unsqueeze(1)
+    return result.masked_fill_(rows.ge(ends[-1]), 0)
+
+
+def first_rows(x: Tensor, count: int) -> Tensor:
+    return x if x.shape[0] == count else x[:count]
 
 
 def copy(x: Tensor, strides: Sizes) -> Tensor:
-    result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
-    if strides == (1, *x.shape[:1]):  # the CPU transposes in blocks only if the destination is row-major
+    result = x.new_empty_strided(x.shape, strides)
+    if x.is_cpu and strides == (1, *x.shape[:1]):  # the CPU transposes in blocks only if the destination is row-major
         result.t().copy_(x.t())
         return result
     return result.copy_(x)
@@ -139,7 +143,7 @@ def laid_out(x: Tensor, shape: Sizes, strides: Sizes, align: int = ALIGNED) -> T
             return x
         if all(size == 1 or old == new for size, old, new in zip(shape, given, strides, strict=True)):
             return x.as_strided(shape, strides)
-    result = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+    result = x.new_empty_strided(shape, strides)
     if x.shape != shape:
         result.zero_()
     distinct = tuple(slice(size if stride else 1) for size, stride in zip(x.shape, strides, strict=True))

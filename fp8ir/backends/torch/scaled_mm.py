@@ -4,7 +4,22 @@ They want K innermost, aligned pointers, and K and N in multiples of 16. The CPU
 """
 
 from fp8ir.backends.torch.writer import Code, Writer, format_dtype
-from fp8ir.ir import ALL, Accumulate, Block, Broadcast, Constant, DType, Expand, Layout, Matmul, Node, Shape, Size
+from fp8ir.ir import (
+    ALL,
+    Accumulate,
+    Block,
+    Broadcast,
+    Constant,
+    DType,
+    Expand,
+    Layout,
+    Matmul,
+    Node,
+    Reshape,
+    Shape,
+    Size,
+    reshape,
+)
 from fp8ir.ir.size import round_up
 from fp8ir.ir.target import ADA, HOPPER
 from fp8ir.ir.types import ALIGNED, block_grid
@@ -12,6 +27,7 @@ from fp8ir.ir.types import ALIGNED, block_grid
 _FORMAT_PAIRS = {(DType.e4m3, DType.e4m3), (DType.e4m3, DType.e5m2), (DType.e5m2, DType.e4m3)}
 _MULTIPLE, _BLOCK = 16, 128
 _BLOCK_SCALED_K = 4 * _BLOCK  # cuBLAS reads the scales of four blocks at once, and is silently wrong with fewer
+_BLOCK_SCALED_ROWS = 4  # so that each column of scales is aligned
 _MOST_GROUPS = 1023
 
 
@@ -41,7 +57,8 @@ def _by_tensor_or_rows(writer: Writer, node: Matmul, result: DType, bias: Node |
     m, k, n = _padded(node, 1, _MULTIPLE, _MULTIPLE)
     arguments = _operands(writer, node, m, k, n)
     if _has_tensor_scales(node):
-        arguments += [_vector(writer, s or Broadcast(Constant(1.0), (1, 1)), (1, 1)) for s in _scales(node)]
+        singles = [s.x if isinstance(s, Reshape) else s or Constant(1.0) for s in _scales(node)]  # of any rank
+        arguments += [_vector(writer, single, single.shape) for single in singles]
     else:
         rows, columns = _regridded(node, (1, ALL), (ALL, 1))
         arguments += [_laid_out(writer, rows, (m, 1)), _vector(writer, columns, (1, n))]
@@ -53,7 +70,7 @@ def _by_tensor_or_rows(writer: Writer, node: Matmul, result: DType, bias: Node |
 def _by_blocks(writer: Writer, node: Matmul, result: DType) -> Code:
     """1x128 scales, with 128x128 or 128x1. The padding has zeros for values and scales."""
     width = _BLOCK if node.block_b[1:] in ((), (ALL,), (_BLOCK,)) else 1
-    m, k, n = _padded(node, _MULTIPLE, _BLOCK_SCALED_K, max(width, _MULTIPLE))
+    m, k, n = _padded(node, _BLOCK_SCALED_ROWS, _BLOCK_SCALED_K, max(width, _MULTIPLE))
     scale_a, scale_b = _regridded(node, (1, _BLOCK), (_BLOCK, width))
     arguments = [
         *_operands(writer, node, m, k, n),
@@ -67,10 +84,11 @@ def _by_blocks(writer: Writer, node: Matmul, result: DType) -> Code:
 def _grouped(writer: Writer, node: Matmul, ends: Node) -> Code:
     m, k, n = _padded(node, 1, _MULTIPLE, _MULTIPLE)
     rows, columns = _regridded(node, (1, ALL), (1, ALL, 1))
+    groups, _, width = node.b.shape
     arguments = [
         *_operands(writer, node, m, k, n),
-        _laid_out(writer, rows, (m, 1)),
-        _laid_out(writer, columns, (node.b.shape[0], 1, n)),
+        _laid_out(writer, reshape(rows, (m,)), (m,)),
+        _laid_out(writer, reshape(columns, (groups, width)), (groups, n)),
         writer.name(ends),
         f"fast={node.accumulate is Accumulate.FAST}",
     ]
@@ -130,7 +148,7 @@ def _call(writer: Writer, node: Matmul, function: str, arguments: list[str], m: 
     """The call on operands padded to m rows and n columns, and its result without the padding."""
     text = f"{function}(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")"
     if m != node.shape[0]:
-        text = f"{text}[:{writer.size(node.shape[0])}]"
+        text = f"runtime.first_rows({text}, {writer.size(node.shape[0])})"
     if n != node.shape[1]:
         text = f"runtime.copy({text}[:, :{writer.size(node.shape[1])}], {writer.sizes(node.type.strides)})"
     return text

@@ -24,6 +24,7 @@ from fp8ir.ir import (
     Target,
     cast,
     located,
+    storage,
     symbol,
     walk,
 )
@@ -41,6 +42,8 @@ class Module(NamedTuple):
     source: str
     steps: list[str]
     has_opaque_ops: bool
+    shares_memory: bool
+    """Whether a result is a view of an argument or of another result."""
 
 
 class Code(NamedTuple):
@@ -154,7 +157,9 @@ class Writer:
             "",
             "    return run",
         ]
-        return Module("\n".join(lines) + "\n", steps[::-1], any(isinstance(node, Opaque) for node in self._names))
+        has_opaque_ops = any(isinstance(node, Opaque) for node in self._names)
+        owners = {storage(result)[0] for result in self._results} - set(self.graph.params)
+        return Module("\n".join(lines) + "\n", steps[::-1], has_opaque_ops, len(owners) < len(self._results))
 
     def _assign(self, node: Node, code: str | Code) -> str:
         variable = f"v{len(self._statements)}"
