@@ -35,6 +35,7 @@ class Axis:
     exact: bool  # whether no thread's indices pass the extent
     base: Size = 0  # added to each index: where a batch starts
     end: str = ""  # code for an end before the extent: where a group stops
+    inside: int = 0  # how many of the first runs end within the extent in every thread
 
     @property
     def run(self) -> str:
@@ -69,10 +70,12 @@ class Axis:
         first = f"{self.first} >> {shift}" if shift else self.first
         lines = [f"{self.run} = indices({first}, {tuple(start >> shift for start in self.starts)}, {self.number})"]
         if not self.exact:
-            lines += [
-                f"{self.run}_inside = {self.run} < {self.end or count}",
-                f"{self.run} = minimum({self.run}, {count - 1})",
-            ]
+            mask, index = f"{self.run} < {self.end or count}", f"minimum({self.run}, {count - 1})"
+            if self.inside:  # their addresses then differ by constants, and share one register
+                flags = tuple(int(run < self.inside) for run in range(len(self.starts)))
+                sure = f"indices(0, {flags}, {self.number})"
+                mask, index = f"where({sure}, 1, {mask})", f"where({sure}, {self.run}, {index})"
+            lines += [f"{self.run}_inside = {mask}", f"{self.run} = {index}"]
         return lines + [f"{self.lane} = indices(0, {tuple(range(self.lanes))}, {self.number + 1})"] * bool(shift)
 
 

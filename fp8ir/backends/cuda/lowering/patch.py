@@ -30,6 +30,9 @@ class PatchEmitter(Emitter):
     ) -> None:
         starts = range(0, layout.block_columns // layout.cluster, layout.row_threads * layout.lanes)
         across = axis(COLUMN, columns, "column", starts, layout.lanes, layout.block_columns)
+        if isinstance(columns, int) and columns <= layout.block_columns:  # no other block or pass starts further on
+            last = layout.block_columns - starts[-1] - layout.lanes
+            across = replace(across, inside=sum(last + start < columns for start in across.starts))
         frame = Frame(axis(ROW, rows, "row", [0], layout.row_lanes, layout.block_rows), across)
         super().__init__(region, frame._replace(columns=no_axis(COLUMN)) if looped else frame)
         self.frame, self.layout, self.looped = frame, layout, looped
