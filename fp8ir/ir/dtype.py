@@ -52,6 +52,11 @@ class DType(Enum):
             return self
         return DType.f32 if self.is_float else DType.i32
 
+    @property
+    def bits(self) -> "DType":
+        """An integer type of the same size, as which its values are moved unchanged."""
+        return {1: DType.u8, 2: DType.i16, 4: DType.i32, 8: DType.i64}[self.itemsize]
+
     def holds(self, other: "DType") -> bool:
         """Whether every value of `other` is exactly a value of this type."""
         if self is other or other is DType.i1:

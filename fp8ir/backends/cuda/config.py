@@ -28,7 +28,7 @@ class ThreadLayout(Config):
     """How a block's threads cover a patch of rows and columns.
 
     Adjacent threads lie along a row, unless `down` is more than 1. Then that many lie down a column, and each holds
-    a square of elements, so that it can access memory along either axis: a transpose in registers.
+    a block of elements, so that it can access memory along either axis: a transpose in registers.
     """
 
     threads: int
@@ -37,10 +37,7 @@ class ThreadLayout(Config):
     runs: int  # such accesses along a row
     down: int = 1
     cluster: int = 1  # blocks that share the patch, side by side
-
-    @property
-    def row_lanes(self) -> int:
-        return self.lanes if self.down > 1 else 1
+    row_lanes: int = 1  # adjacent rows that a thread holds
 
     @property
     def held(self) -> int:

@@ -18,8 +18,6 @@ from fp8ir.backends.torch.runtime import laid_out
 from fp8ir.ir import DType, Graph, Node, Opaque, Param, TensorType, storage
 from fp8ir.ir.size import Size, evaluate
 
-_BITS = {1: DType.u8, 2: DType.i16, 4: DType.i32, 8: DType.i64}  # torch and NumPy exchange no bf16 or FP8
-
 
 class NumpyProgram:
     def __init__(self, graph: Graph, device: torch.device, summation: Summation = ideal) -> None:
@@ -62,14 +60,14 @@ def run_opaque(
 
 
 def to_array(tensor: torch.Tensor, dtype: DType) -> Array:
-    """Through DLPack, because `Tensor.numpy` would leave the caller's tensor unable to grow."""
-    bits = tensor.cpu().resolve_neg().view(getattr(torch, _BITS[dtype.itemsize].library_name))
+    """Through DLPack, because `Tensor.numpy` would leave the caller's tensor unable to grow. It lacks bf16 and FP8."""
+    bits = tensor.cpu().resolve_neg().view(getattr(torch, dtype.bits.library_name))
     return np.from_dlpack(bits).view(numpy_dtype(dtype))
 
 
 def to_tensor(array: Array, declared: TensorType, sizes: Mapping[str, int], device: torch.device) -> torch.Tensor:
     """A copy with the declared strides."""
-    bits = torch.tensor(np.array(array.view(numpy_dtype(_BITS[array.itemsize])), order="C"), device=device)
+    bits = torch.tensor(np.array(array.view(numpy_dtype(declared.dtype.bits)), order="C"), device=device)
     tensor = bits.view(getattr(torch, declared.dtype.library_name))
     return laid_out(tensor, array.shape, _evaluated(declared.strides, sizes))
 

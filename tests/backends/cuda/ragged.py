@@ -113,6 +113,7 @@ def mlp(fn, *tokens):
 
 WITHOUT_MATMULS = {
     "pointwise": lambda: (lambda x, v: x * v + 1, shifted(randn(37, 1001)), randn(1001, dtype=F32)),
+    "large pointwise": lambda: (lambda x, v: x * v, randn(1301, 1001), randn(1001)),
     "many sizes": lambda: (lambda *xs: [x.float() for x in xs], ints(7, 9), shifted(ints(3001)), ints(33, 80)),
     "short rows": lambda: (blocks.norm_quantize, shifted(randn(33, 7)), randn(7)),
     "long rows": lambda: (blocks.norm_quantize, pitched(randn(5, 4104), 4200), shifted(randn(4104))),
@@ -125,6 +126,8 @@ WITHOUT_MATMULS = {
     "very long columns": lambda: (partial(quantize, dim=0), randn(20_011, 520)),
     "many reductions": lambda: (lambda x: [(x * n).amax(0) for n in range(24)], randn(29, 264)),
     "transpose": lambda: (cast_transpose, pitched(randn(1333, 50), 51)),
+    "odd transpose": lambda: (lambda x: (x.mT.contiguous(), x.float().mT.contiguous()), randn(3, 77, 301)),
+    "odd columns": lambda: (lambda x: quantize(x, 0)[0].t().contiguous(), randn(2501, 531)),
     "rows in place": lambda: (add_then_quantize, randn(9, 264), pitched(randn(9, 264), 272)),
 }
 WITH_MATMULS = {

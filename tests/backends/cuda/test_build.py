@@ -55,6 +55,8 @@ FAMILIES = {
     "in clusters": (quantize, meta(BF16, 4, 200_000)),
     "reducing down columns": (lambda x: quantize(x, 0), meta(BF16, 256, 4096)),
     "transposing": (lambda x: x.to(E4M3).t().contiguous(), meta(BF16, 4096, 4096)),
+    "tiles, transposing": (lambda x: x.t().contiguous(), meta(BF16, 4001, 4096)),
+    "rows, 288 threads": (blocks.norm_quantize, meta(BF16, 4000, 4099), meta(BF16, 4099)),
     "pointwise: ": (lambda x, i: x.index_copy_(0, i, i * 0.5), meta(F32, 64), meta(torch.int64, 2)),
     "2 segments": (lambda a, b: (a.float(), b.float()), meta(E4M3, 64, 512), meta(E4M3, 16, 96)),
     "gemm, promoted, gated": mlp(blocks.swiglu, 8192),

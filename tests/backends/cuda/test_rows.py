@@ -73,12 +73,12 @@ def test_gated_activation_with_group_scales_is_one_kernel():
 
 
 @pytest.mark.parametrize("dim", [None, 0])
-@pytest.mark.parametrize("shape", [(70, 48), (600, 520), (5001, 72), (2500, 1600)])
+@pytest.mark.parametrize("shape", [(70, 48), (600, 520), (5001, 72), (2500, 1600), (70, 49), (2500, 1602)])
 def test_tensor_and_column_scales(shape, dim):
     exact(lambda x: quantize(x, dim), randn(*shape))
 
 
-@pytest.mark.parametrize("shape", [(208, 136), (333, 50)])
+@pytest.mark.parametrize("shape", [(208, 136), (333, 50), (333, 136), (208, 301), (260, 132)])
 def test_cast_with_transpose(shape):
     def fn(x):
         q, scale = quantize(x, None)
@@ -87,13 +87,14 @@ def test_cast_with_transpose(shape):
     exact(fn, randn(*shape))
 
 
-@pytest.mark.parametrize("shape", [(496, 200), (1000, 512), (5008, 1000), (13001, 520)])
-def test_columns_are_quantized_into_the_transposed_layout_by_one_kernel(shape):
+@pytest.mark.parametrize("shape", [(496, 200), (1000, 512), (5008, 1000), (13001, 520), (30, 99), (2001, 516)])
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_columns_are_quantized_into_the_transposed_layout_by_one_kernel(shape, dynamic):
     def fn(x):
         q, scale = quantize(x, 0)
         return q.t().contiguous(), scale
 
-    assert len(exact(fn, randn(*shape))) == 1
+    assert len(exact(fn, randn(*shape), dynamic=dynamic)) == 1
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,24 @@ def test_square_blocks_are_one_kernel():
         return q.view(256, 384), scale
 
     assert len(exact(fn, randn(256, 384))) == 1
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [[torch.bool, torch.int8], [F16, torch.int32], [torch.float64], [torch.float64, torch.int64]],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(131, 67), (2, 136, 67), (3, 65, 264)])
+def test_ragged_transposes_of_several_results(dtypes, shape):
+    def fn(x, y):
+        return [(x + y.mT).to(dtype).mT.contiguous() for dtype in dtypes], x + 1
+
+    exact(fn, ints(*shape, dtype=F32), ints(*shape, dtype=BF16).mT.contiguous())
+
+
+@pytest.mark.parametrize("shape", [(1301, 1001), (1304, 1001), (1301, 1002), (2_000_003,), (2_000_000,)])
+def test_a_large_tensor_need_not_hold_whole_runs(shape):
+    exact(lambda x, y, v: (x * v + y).to(E4M3), randn(*shape), randn(2, *shape)[1], randn(shape[-1]))
 
 
 def test_a_permutation_of_many_axes():

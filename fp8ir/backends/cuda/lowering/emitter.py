@@ -126,7 +126,9 @@ class Emitter:
             return self.value(node.x, position), node.x.dtype, node.overflow is Overflow.SATURATE
         if isinstance(node, Map):
             operands = [self.value(*source) for source in sources(node, position)]
-            return self.define(POINTWISE[node.fn].cuda.format(*operands)), node.compute_dtype, False
+            exact = node.fn in ("neg", "abs") and node.args[0].dtype in (DType.bf16, DType.f16)
+            dtype = node.args[0].dtype if exact else node.compute_dtype
+            return self.define(POINTWISE[node.fn].cuda.format(*operands)), dtype, False
         return self.value(node, position), node.dtype, False
 
     def index(self, size: Size) -> str:

@@ -1,5 +1,6 @@
 """The emitter for a block's patch of rows and columns, and what decides how its threads lie in it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ from fp8ir.backends.cuda.lowering.frame import COLUMN, ROW, Frame, axis, no_axis
 from fp8ir.backends.cuda.lowering.region import KernelRegion
 from fp8ir.ir import Concat, Node, Param, Reduce, Size
 from fp8ir.ir.indexing import Element, Folding, address, reached, reduced_source
-from fp8ir.ir.size import substitute, terms
+from fp8ir.ir.size import common_factor, substitute, terms
 
 LANES, MOST_HELD = 8, 32
 """A thread's elements: adjacent ones, and in all."""
@@ -115,6 +116,11 @@ class PatchEmitter(Emitter):
 def is_within_row(reduce: Reduce, columns: Size) -> bool:
     """Whether it covers a group of adjacent threads' runs, and not the region's whole row."""
     return Folding.of(reduce).columns != columns
+
+
+def whole_lanes(extent: Size) -> int:
+    """The longest runs that divide it."""
+    return math.gcd(LANES, common_factor(extent))
 
 
 def elements_held(region: KernelRegion, elements: Size) -> int:

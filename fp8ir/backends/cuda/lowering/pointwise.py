@@ -1,19 +1,22 @@
 """A region without reductions, on the rows skeleton. Each range of blocks has its own code: a segment."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
-from fp8ir.backends.cuda.config import RowsConfig, ThreadLayout
+from fp8ir.backends.cuda.config import WARP, RowsConfig, ThreadLayout
 from fp8ir.backends.cuda.kernel import Kernel
-from fp8ir.backends.cuda.lowering.patch import LANES, PatchEmitter, contiguous_along, elements_held
+from fp8ir.backends.cuda.lowering.exchange import Exchange, exchanged
+from fp8ir.backends.cuda.lowering.patch import LANES, PatchEmitter, contiguous_along, elements_held, whole_lanes
 from fp8ir.backends.cuda.lowering.region import KernelRegion, dispatch
 from fp8ir.ir import Concat, Node, Scatter, Size, symbol
 from fp8ir.ir.indexing import address, flatten, reached, unflatten
-from fp8ir.ir.size import ceil_div, common_factor, product, running_totals
+from fp8ir.ir.size import ceil_div, product, running_totals, terms
 
 THREADS, MOST_RUNS, DOWN = 256, 4, 8
+EXCHANGE_HELD, MOST_EXCHANGED = 32, 8
+"""A thread's elements, and the bytes of all results for one element: 64 KB a block."""
 Outputs: TypeAlias = Sequence[tuple[Node, str]]
 
 
@@ -21,6 +24,7 @@ class Segment(NamedTuple):
     blocks: Size
     lines: list[str]
     transposes: bool = False
+    shared_bytes: int = 0
 
 
 def lower_pointwise(region: KernelRegion) -> Kernel:
@@ -35,14 +39,18 @@ def lower_pointwise(region: KernelRegion) -> Kernel:
         if tiled := _tiled(region, outputs):
             segments.append(tiled)
         else:
-            segments += [_flat(region, outputs, a, b - a, held) for a, b in pairwise(_cuts(outputs, count))]
+            cuts = _cuts(outputs, count)
+            if len(cuts) == 2 and len(by_size) == 1 and held > LANES and whole_lanes(count) == 1:
+                cuts, held = [0, count // LANES * LANES, count], 2 * LANES  # so that only a short tail lacks whole runs
+            segments += [_flat(region, outputs, a, b - a, held) for a, b in pairwise(cuts)]
     starts = running_totals(segment.blocks for segment in segments)
     firsts = [region.number(start) for start in starts[:-1]]
     cases = [(first, [f"own = block - {first}", *s.lines]) for first, s in zip(firsts, segments, strict=True)]
     body = region.function("body", "block, thread, scratch", dispatch("block", cases))
     summary = "tiles, transposing" if any(segment.transposes for segment in segments) else "pointwise"
     summary += f", {len(segments)} segments" * (len(segments) > 1)
-    return region.kernel(RowsConfig(THREADS, 2, 0), [body], "rows(body)", starts[-1], summary)
+    config = RowsConfig(THREADS, 2, max(segment.shared_bytes for segment in segments))
+    return region.kernel(config, [body], "rows(body)", starts[-1], summary)
 
 
 def _cuts(outputs: Outputs, count: Size) -> list[Size]:
@@ -79,7 +87,7 @@ def _scattering(region: KernelRegion, scatter: Scatter, name: str) -> Segment:
 
 
 def _flat_emitter(region: KernelRegion, count: Size, held: int) -> PatchEmitter:
-    lanes = math.gcd(LANES, common_factor(count))
+    lanes = whole_lanes(count)
     return PatchEmitter(region, ThreadLayout(THREADS, THREADS, lanes, min(held // lanes, MOST_RUNS)), 1, count)
 
 
@@ -113,14 +121,25 @@ def _tiled(region: KernelRegion, outputs: Outputs) -> Segment | None:
     down, across = index.index(walked[0]), index.index(walked[1])
     axes = [axis for axis in range(model.type.rank) if axis not in (down, across)] + [down, across]
     rows, columns = product(model.shape[axis] for axis in axes[:-1]), model.shape[across]
-    layout = ThreadLayout(THREADS, THREADS // DOWN, LANES, 1, DOWN)
-    emitter = PatchEmitter(region, layout, rows, columns)
+    step = terms(walked[0])[0]
+    turned = [(node, name) for node, name in outputs if step not in terms(address(node.type, stored[0][1]))]
+    layout, lanes = ThreadLayout(THREADS, THREADS // DOWN, LANES, 1, DOWN, row_lanes=LANES), whole_lanes(rows)
+    if min(lanes, whole_lanes(columns)) < LANES and 0 < sum(x.dtype.itemsize for x, _ in turned) <= MOST_EXCHANGED:
+        threads = min(DOWN * LANES // lanes, WARP)
+        layout = ThreadLayout(THREADS, THREADS // threads, 1, EXCHANGE_HELD // lanes, threads, row_lanes=lanes)
+    else:
+        turned = []
+    emitter, place = PatchEmitter(region, layout, rows, columns), partial(_position, model, axes)
     for node, name in outputs:
-        emitter.store(node, _position(model, axes, emitter.frame.position), name, emitter.frame.masks)
+        if (node, name) not in turned:
+            emitter.store(node, place(emitter.frame.position), name, emitter.frame.masks)
+    exchange = exchanged(emitter, turned, place) if turned else Exchange([], 0)
     name, tall = region.constant(layout), ceil_div(rows, layout.block_rows)
     lines = [
-        f"row = mod(own, {tall}) * {layout.block_rows} + row_of({name}, thread)",
-        f"column = div(own, {tall}) * {layout.block_columns} + column_of({name}, thread)",
+        f"top, left = mod(own, {tall}) * {layout.block_rows}, div(own, {tall}) * {layout.block_columns}",
+        f"own_row, own_column = row_of({name}, thread), column_of({name}, thread)",
+        "row, column = top + own_row, left + own_column",
+        *emitter.waiting_lines(),
+        *exchange.lines,
     ]
-    lines += emitter.waiting_lines()
-    return Segment(tall * ceil_div(columns, layout.block_columns), lines, transposes=True)
+    return Segment(tall * ceil_div(columns, layout.block_columns), lines, True, exchange.shared_bytes)

@@ -1,6 +1,5 @@
 """A region with reductions, on the rows skeleton: a row is whatever one result of its widest reduction covers."""
 
-import math
 from contextlib import nullcontext
 
 from fp8ir.backends.cuda.config import WARP, RowsConfig, ThreadLayout
@@ -15,17 +14,18 @@ from fp8ir.backends.cuda.lowering.patch import (
     contiguous_along,
     elements_held,
     is_within_row,
+    whole_lanes,
 )
 from fp8ir.backends.cuda.lowering.pointwise import lower_pointwise
 from fp8ir.backends.cuda.lowering.region import KernelRegion, power_of_two
 from fp8ir.backends.cuda.lowering.strips import StripEmitter
 from fp8ir.ir import Node, Reduce, Size, symbol
 from fp8ir.ir.indexing import Folding, reduced_source
-from fp8ir.ir.size import ceil_div, common_factor, round_up
+from fp8ir.ir.size import ceil_div, round_up
 from fp8ir.ir.target import HOPPER
 
 MOST_RUNS, LEAST_THREADS, MOST_CLUSTER = 8, 128, 8
-LEAST_DOWN, STRIP_DOWN, SQUARE_THREADS = 4, 2, 256
+LEAST_DOWN, STRIP_DOWN, SQUARE_THREADS, MOST_PASS_RUNS = 4, 2, 256, 16
 
 
 def lower_rows(region: KernelRegion) -> Kernel:
@@ -97,22 +97,30 @@ def _square_layout(
     read = [(reduction.x, reduced_source(reduction, row, column)[0]) for reduction in reductions]
     if columns == 1 or not contiguous_along(region, stored, read, [step], rows * columns):
         return None
+    transposes = bool(contiguous_along(region, stored, read, [column], rows * columns))
     wanted = power_of_two(ceil_div(region.rough(columns), LANES))
     if wanted * LEAST_DOWN > SQUARE_THREADS and most_cluster > 1:
         # Narrow strips, so that most of each fits in shared memory, and small clusters, which can use every SM.
-        many = region.estimate(rows) // (STRIP_DOWN * LANES) >= 0.75 * region.target.sm_count
-        row_threads = SQUARE_THREADS // STRIP_DOWN
-        return ThreadLayout(
-            SQUARE_THREADS, row_threads, LANES, 1, STRIP_DOWN, min(wanted // row_threads, 2 if many else 4)
-        )
-    row_threads = min(wanted, SQUARE_THREADS // LEAST_DOWN)
-    tall = min(max(LEAST_DOWN, LEAST_THREADS // row_threads), WARP)
-    return ThreadLayout(row_threads * tall, row_threads, LANES, 1, tall)
+        needs_width = not transposes and any(x.dtype.itemsize == 1 for x, _ in stored)  # to fill its sectors
+        tall = 2 * STRIP_DOWN if needs_width else STRIP_DOWN
+        many = region.estimate(rows) // (tall * LANES) >= 0.75 * region.target.sm_count
+        row_threads = SQUARE_THREADS // tall
+        cluster = min(wanted // row_threads, 2 if many else 4)
+    else:
+        row_threads, cluster = min(wanted, SQUARE_THREADS // LEAST_DOWN), 1
+        tall = min(max(LEAST_DOWN, LEAST_THREADS // row_threads), WARP)
+    # Where an extent cuts runs short, adjacent threads take adjacent runs. If both do, the columns' come first.
+    lanes = whole_lanes(columns)
+    taller = 1 if transposes and lanes < LANES else min(LANES // whole_lanes(rows), WARP // tall, row_threads)
+    runs = taller * LANES // lanes
+    if lanes < LANES and (wanted > row_threads or not isinstance(columns, int)):  # in passes, with fewer registers
+        runs = min(runs, MOST_PASS_RUNS, MOST_HELD // LANES * taller)
+    return ThreadLayout(row_threads * tall, row_threads // taller, lanes, runs, tall * taller, cluster, LANES // taller)
 
 
 def _row_layout(columns: Size, held: int, group: int, most_cluster: int) -> ThreadLayout:
     """A row's threads cover a whole number of its largest groups at each run."""
-    lanes = math.gcd(LANES, common_factor(columns))
+    lanes = whole_lanes(columns)
     if not isinstance(columns, int):
         return ThreadLayout(MOST_THREADS, MOST_THREADS, lanes, min(2 * LANES // lanes, MOST_RUNS))
     count, runs, most_runs = columns // lanes, min(held // lanes, MOST_RUNS), min(MOST_HELD // lanes, 2 * MOST_RUNS)

@@ -30,6 +30,7 @@ from fp8ir.backends.cuda.device.threads import (
     fold,
     mod,
     row_of,
+    sync_threads,
     wait_for_previous_kernel,
 )
 from fp8ir.backends.cuda.skeletons.few_rows import few_rows
@@ -40,6 +41,6 @@ __all__ = [
     "FewRowsConfig", "GemmConfig", "RowsConfig", "ThreadLayout", "across_row", "across_run", "arrange", "broadcast",
     "column_of", "convert", "device", "div", "divide", "few_rows", "finish_copies", "fold", "from_box", "from_operand",
     "gemm", "indices", "inf", "libdevice", "load", "maximum", "minimum", "mod", "nan", "only", "own_places", "prefetch",
-    "quotient", "reinterpret", "require", "row_of", "rows", "shared", "shift", "start_copies", "store", "to_box",
-    "wait", "wait_for_previous_kernel", "where",
+    "quotient", "reinterpret", "require", "row_of", "rows", "shared", "shift", "start_copies", "store", "sync_threads",
+    "to_box", "wait", "wait_for_previous_kernel", "where",
 ]  # fmt: skip
