@@ -13,7 +13,7 @@ from fp8ir.frontend.build import refuse_opaque
 from fp8ir.frontend.errors import Untraceable, user_location
 from fp8ir.frontend.record import TRACING
 from fp8ir.frontend.tensors import brief, has_layout, has_shape, sizes_of
-from fp8ir.ir import Fp8irError, Graph, Param, Relayout
+from fp8ir.ir import Fp8irError, Graph, Param, Relayout, specialize
 from fp8ir.ir.size import evaluate
 from fp8ir.ir.verify import verify
 
@@ -119,6 +119,7 @@ class CompiledGraph(Compiled):
 
     def _bind(self, args: tuple[torch.Tensor, ...], key: Hashable) -> Bound:
         executable, sizes, _ = self._sized(args, {})
+        specialize(self._graph, sizes)  # refuses sizes that an op cannot take, such as too few rows for a slice
         copies = {}
         for position, (param, tensor) in enumerate(zip(self._graph.params, args, strict=True)):
             if tensor.device != executable.device or tensor.is_neg() or not has_layout(tensor, param.type, dict(sizes)):

@@ -66,3 +66,16 @@ def test_a_plan_lists_its_kernels():
     fast = compiled(torch.neg, x)
     fast.warmup(x)
     assert fast.plans == [fast.plan(x)] and fast.plan(x).program.kernels
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "numpy"])
+@pytest.mark.parametrize("part", [slice(2, 6), slice(-4, None)], ids=str)
+def test_a_slice_never_leaves_its_argument(part, backend, device):
+    def fn(x):
+        return x.t()[:, part] + 1
+
+    x = torch.randn(10, 4, device=device)
+    fast = fp8ir.compile(fp8ir.trace(fn, x, dynamic=True), backend=backend)
+    assert torch.equal(fast(x[3:]), fn(x[3:]))
+    with pytest.raises(fp8ir.Fp8irError, match=r"are not all inside f32\[4,3\]"):
+        fast(x[3:6])
