@@ -3,7 +3,6 @@
 import argparse
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -80,6 +79,7 @@ def show_numpy(m=1024, k=4096, n=4096):
 
 def show_torch(n=4096):
     import fp8ir
+    from benchmarks.torch_backend import in_turns
     from benchmarks.workloads import quantize, randn, rms_norm
 
     def fn(x, gamma):
@@ -88,8 +88,8 @@ def show_torch(n=4096):
     fast = fp8ir.compile(fn, backend="torch")
     for m in 1, 16, 512, 4096:
         args = randn("cpu", m, n), randn("cpu", n)
-        turns = [[timeit.timeit(partial(call, *args), number=1) for call in (fast, fn)] for _ in range(15 + 1000 // m)]
-        ours, eager = map(statistics.median, zip(*turns, strict=True))
+        clocks = (partial(timeit.timeit, partial(call, *args), number=1) for call in (fast, fn))
+        ours, eager = in_turns(*clocks, turns=15 + 1000 // m)
         print(f"torch backend, {m}x{n} norm with quantize: {ours * 1e6:,.0f} us, {ours / eager:.2f} times eager's")
 
 

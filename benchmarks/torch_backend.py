@@ -12,10 +12,10 @@ from fp8ir.measure.timing import Replay, time_loop
 TURNS, REPEATS = 7, 3
 
 
-def in_turns(*clocks):
+def in_turns(*clocks, turns=TURNS):
     """Each clock's median."""
-    turns = [[clock() for clock in clocks] for _ in range(TURNS)]
-    return list(map(statistics.median, zip(*turns, strict=True)))
+    times = [[clock() for clock in clocks] for _ in range(turns)]
+    return list(map(statistics.median, zip(*times, strict=True)))
 
 
 def loop_times(functions, args, on_gpu):
