@@ -77,7 +77,7 @@ def time_loop(fn: Function, argument_sets: Sequence[Arguments], repeats: int, on
         if on_gpu:
             torch.cuda.synchronize()
             time.sleep(REST_SECONDS)
-            fn(*calls[-1])  # the first call after a rest finds the host cold, and takes many times as long
+            fn(*calls[-1])  # the first call after a rest finds the host cold, and takes twice as long or more
             torch.cuda.synchronize()
         start = time.perf_counter()
         for args in calls:
